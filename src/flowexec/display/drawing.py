@@ -1,4 +1,4 @@
-"""What `Graph.show` and `CompiledFunction.show` return."""
+"""This module defines `Drawing`, which `Graph.show` and `CompiledFunction.show` return."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from flowexec.core.system.collector import collector_paused
 from flowexec.core.system.files import write_atomically
 from flowexec.core.types.dims import as_int
 from flowexec.display import wording as w
-from flowexec.display.diagram.diagram import Diagram, first_opening
-from flowexec.display.explorer import Explorer
+from flowexec.display.diagram.diagram import Diagram, default_open_groups
+from flowexec.display.explorer.page import Explorer
 from flowexec.display.picture import Picture
 from flowexec.display.structure.parts import Part
 from flowexec.display.svg import picture_of
@@ -29,7 +29,10 @@ from flowexec.graph.tensor import Tensor
 
 
 class Drawing:
-    """Made by `show`. It is SVG in a notebook, and elsewhere a list of boxes and edges."""
+    """A drawing of a graph, made by `show`.
+
+    A notebook shows it as SVG. Elsewhere it prints as a list of boxes and edges.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,8 @@ class Drawing:
             centres: list[Part] = []
             if around is not None:
                 centres, node = _centres(view, around)
-                if node is not None and not centres:  # It is folded, or it is not needed.
+                # The node is folded into another, or no output needs it.
+                if node is not None and not centres:
                     view = View(graph, ends, sizes, trace, [node])
                     centres = _box_of(view, node) or view.names.find(node.name)
             self._diagram = Diagram(view, centres, reach, names_to_expand(expand))
@@ -96,13 +100,14 @@ class Drawing:
 
 
 def _centres(view: View, around: object) -> tuple[list[Part], Node | None]:
-    """Return the parts that `around` stands for, and the node if it is one."""
+    """Return the parts that `around` refers to, and the node if it refers to a single node."""
     if isinstance(around, str):
         node = view.names.node(around)
         if node is not None and node._origin is None:
             return _box_of(view, node), node
-        in_view = set(first_opening(view).visible())
-        # A model's layer may have the name of one of its nodes, and is what the user saw.
+        in_view = set(default_open_groups(view).visible())
+        # A model's layer may share its name with one of its nodes. The user saw the layer, so it
+        # wins.
         if node is None or view.names.is_part(around, in_view):
             if found := view.names.find(around, in_view):
                 return found, None
@@ -117,6 +122,9 @@ def _centres(view: View, around: object) -> tuple[list[Part], Node | None]:
 
 
 def _box_of(view: View, node: Node) -> list[Part]:
+    """Return the part that shows `node`, in a list that is empty if the node is folded or
+    unneeded.
+    """
     leaf = view.tree.leaf_of.get(node)
     if leaf is None or node not in leaf.nodes:
         return []

@@ -1,4 +1,4 @@
-"""`fx.explain_shape`: where each dimension of a tensor comes from, in words."""
+"""This module defines `fx.explain_shape`, which says where a tensor's dimensions come from."""
 
 from __future__ import annotations
 
@@ -18,14 +18,17 @@ _MOST_STARTS = 6
 
 
 class _Text(str):
-    """As the value of a cell, it shows without quotes."""
+    """A string that a notebook's cell shows without quotes."""
 
     __slots__ = ()
     __repr__ = str.__str__
 
 
 def explain_shape(tensor: Tensor) -> str:
-    """Where each dimension comes from; for an unknown one, where it was lost and how to pin it."""
+    """Return text that says where each dimension of `tensor` comes from.
+
+    For an unknown dimension, the text says where the size was lost and how to pin it.
+    """
     if not isinstance(tensor, Tensor):
         raise InvalidArgumentError(
             f"explain_shape takes a tensor, not {tensor!r}; g.tensor(name) finds one by name"
@@ -41,12 +44,13 @@ def explain_shape(tensor: Tensor) -> str:
             details = adviser.lines(slot)
         else:
             lines.append(f"{what} is {slot.size}")
-            details = _tell_origin(lineage.origin(slot))
+            details = _origin_lines(lineage.origin(slot))
         lines += [f"  {line}" for line in details]
     return _Text("\n".join(map(w.printable, lines)))
 
 
-def _tell_origin(origin: Derivation) -> Iterator[str]:
+def _origin_lines(origin: Derivation) -> Iterator[str]:
+    """Yield lines that say where a known size starts, and which nodes it passes through."""
     end = origin.path[-1]
     if origin.starts:
         yield f"computed at {named(end.tensor.node)} from"
@@ -62,6 +66,7 @@ def _tell_origin(origin: Derivation) -> Iterator[str]:
 
 
 def _start(slot: Slot) -> str:
+    """Describe a slot in which a size starts."""
     node = slot.tensor.node
     place = f"{slot.kind} {slot.index} of "
     if slot.kind == "element" and slot.tensor.shape.rank == 0:

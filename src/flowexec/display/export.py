@@ -1,4 +1,7 @@
-"""A graph for other tools: every node of it, with constants unfolded and subgraphs closed."""
+"""This module exports a graph to networkx and Graphviz.
+
+Every node is kept, constants included. A node that holds subgraphs is exported as a single node.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,10 @@ from flowexec.graph.tensor import type_of
 
 
 def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:
-    """Every attribute is text, a bool or an int, so that networkx can write it to a file."""
+    """Return the graph as a networkx multigraph.
+
+    Every attribute is text, a bool or an int, so that networkx can write it to a file.
+    """
     result: nx.MultiDiGraph[str] = nx.MultiDiGraph()
     for node in graph.nodes:
         outputs = ", ".join(map(type_of, node.outputs))
@@ -33,6 +39,7 @@ def to_networkx(graph: Graph) -> nx.MultiDiGraph[str]:
 
 
 def to_dot(graph: Graph) -> str:
+    """Return the graph in Graphviz's DOT language."""
     lines = ["digraph {", "  node [shape=box]"]
     for node in graph.nodes:
         end = f"n{node._index}"
@@ -44,6 +51,8 @@ def to_dot(graph: Graph) -> str:
 
 
 def _label(*lines: str) -> str:
-    """Graphviz reads backslashes and HTML entities within quotes."""
+    """Return a quoted DOT label. Graphviz reads backslashes and HTML entities even within
+    quotes.
+    """
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"' + "\\n".join(w.printable(line).translate(escapes) for line in lines) + '"'

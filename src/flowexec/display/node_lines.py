@@ -1,6 +1,6 @@
-"""All that there is to say of a node or of weights, a line at a time.
+"""This module describes a node, its tensors and its weights as lines of text.
 
-A notebook's cell shows these for a single node, so they need no tree and none of its imports.
+A notebook's cell shows these lines for a single node, so this module does not import the tree.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from flowexec.display.values import held_array, stored_shape, values_of
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor, short_name, type_of
 
-MOST_LINES = 8  # of one kind
+MOST_LINES = 8  # This limits each list of inputs, outputs, control inputs or weights.
 
 
 def node_details(node: Node, typed: Callable[[Tensor], str] = type_of) -> list[str]:
@@ -53,7 +53,12 @@ def tensor_lines(
 
 
 def attr_lines(node: Node) -> list[str]:
-    """Return the attrs that a node's inputs and outputs do not already tell."""
+    """Return the attrs that a node's inputs and outputs do not imply, in the op's declared
+    order.
+    """
     implied = {attr for arg in node._def.inputs for attr in (arg.type_attr, arg.length_attr)}
     implied |= {"value", "dtype"} if node.op == "Const" else set()
-    return [f"{k} = {w.attr_text(v)}" for k, v in node._attrs.items() if k not in implied]
+    # A TensorFlow node's attrs come from a protobuf map, whose order varies between runs.
+    is_from_tensorflow = node._origin is not None and not node._origin.op
+    attrs = sorted(node._attrs.items()) if is_from_tensorflow else node._attrs.items()
+    return [f"{k} = {w.attr_text(v)}" for k, v in attrs if k not in implied]

@@ -1,4 +1,4 @@
-"""The look of a drawing: its boxes, frames and edges as SVG elements, and the room that they take.
+"""This module measures boxes, frames and edges, and paints them as SVG elements.
 
 Text and lines take the colour of the page's text, and fills are faint tints, so one drawing suits
 any theme. There are no ids and no style rules, which would be shared with the rest of a page.
@@ -14,20 +14,20 @@ from flowexec.display.layout.figure import Box, Frame, Point, Route
 from flowexec.display.layout.placing import ARROW_LENGTH
 from flowexec.display.wording import cells, clip, printable
 
-# Monospaced, so that the width of a text is known without a browser.
+# The fonts are monospaced, so that the width of a text is known without a browser.
 FONTS = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono','Liberation Mono',monospace"
 FONT_SIZE = 11
 LINE = 15
 _TITLE_SIZE, _TAG_SIZE = 12, 10
 _DETAIL_LENGTH = 140
-_CELL = 0.61  # of the font's size
+_CELL = 0.61  # This is the width of a character, as a fraction of the font's size.
 _SIDE, _TOP, _STACK = 12, 5, 4
 
 _GREY, _BLUE, _AMBER = "#8b949e", "#3b8eea", "#d9820b"
 _TIME = "#f0683c"
 _BAR = 4  # the height of the bar that shows a share of the time
 _COLOURS = {"async": "#a371f7", "device": "#1aa39a", "obstacle": "#ef5350"}
-# Dark enough to bear white text.
+# These colours are dark enough for white text.
 _TAG_COLOURS = {"async": "#7c4ddb", "device": "#0b7a73", "obstacle": "#c62f2f"}
 
 
@@ -117,6 +117,7 @@ def paint_text(x: int, top: int, text: str, look: str = "") -> str:
 
 
 def paint_note(top: int, text: str, is_alarm: bool) -> str:
+    """Paint a line of the notes above a drawing. An alarm says why the graph cannot run."""
     look = f'fill="{_COLOURS["obstacle"]}" font-weight="600"' if is_alarm else 'opacity=".8"'
     indent = len(text) - len(text.lstrip(" "))  # SVG drops the spaces that a text starts with.
     return paint_text(text_width(" " * indent), top, text[indent:], look)
@@ -131,6 +132,7 @@ def _tag_widths(caption: BoxCaption) -> list[int]:
 
 
 def _path(strokes: Iterable[tuple[Point, Point]]) -> str:
+    """Return SVG path data for the strokes of a route. A stroke that moves sideways is a curve."""
     steps, pen = [], None
     for start, end in sorted(set(strokes), key=lambda stroke: (stroke[0][::-1], stroke[1])):
         (x0, y0), (x1, y1) = start, end
@@ -149,6 +151,7 @@ def _rect(x: int, y: int, width: int, height: int, radius: int, look: str) -> st
 
 
 def _group(kind: str, look: str, details: list[str], parts: list[str]) -> str:
+    """Wrap SVG elements in a group whose hover text is `details`."""
     # The first line is a name to copy, so it stays whole.
     lines = [printable(details[0]), *(clip(line, _DETAIL_LENGTH) for line in details[1:])]
     hover = html.escape("\n".join(lines), quote=False).replace("\n", "&#10;")

@@ -1,8 +1,8 @@
-"""SVG elements as a picture for a notebook's cell, or for a file.
+"""This module wraps SVG elements as a picture for a notebook's cell or for a file.
 
-In a notebook that is not trusted, JupyterLab removes every SVG tag and keeps what lay inside it.
-So the inline SVG holds a copy of itself as an `<img>`, in a `<desc>`, which browsers never draw.
-The copy appears exactly where the SVG has been removed, with no script and no style rule.
+In a notebook that is not trusted, JupyterLab removes every SVG tag and keeps what lay inside it. So
+the inline SVG holds a copy of itself as an `<img>`, in a `<desc>`, which browsers never draw. The
+copy appears exactly where the SVG has been removed, with no script and no style rule.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from flowexec.display.wording import NOT_MATHS
 
 # In a narrow cell a picture shrinks this far, and then scrolls.
 _SMALLEST_SCALE = 0.8
-# A file cannot take its colours from a page, so it brings a background. It follows the system's
-# theme, or as an image the `color-scheme` of its page, which JupyterLab sets from its own theme.
+# A file cannot take its colours from a page, so it has its own background, which follows the
+# system's theme. As an image it follows the page's `color-scheme` instead, which JupyterLab sets
+# from its own theme.
 _OWN_COLOURS = (
     "<style>@media (prefers-color-scheme:dark){.flowexec-file{color:#e6edf3}"
     ".flowexec-file>rect:first-of-type{fill:#0d1117}}</style>"
@@ -28,7 +29,9 @@ _HOVER_TEXT = re.compile(r"<title>[^<]*</title>")
 
 @dataclass(frozen=True)
 class Picture:
-    """`body` is SVG elements that take their colour from `currentColor`."""
+    """A finished picture, whose `body` is SVG elements that take their colour from
+    `currentColor`.
+    """
 
     body: str
     width: int
@@ -38,7 +41,7 @@ class Picture:
     font_size: int
 
     def inline(self) -> str:
-        """Return one element of HTML, which is well-formed XML too."""
+        """Return the picture as one HTML element, which is well-formed XML too."""
         smallest = round(self.width * _SMALLEST_SCALE)
         style = f"display:block;height:auto;max-width:100%;min-width:{smallest}px"
         svg = self._svg(f'style="{style}"', f"<desc>{self._image(style)}</desc>\n{self.body}")
@@ -50,6 +53,7 @@ class Picture:
         return self._file(self.body) + "\n"
 
     def _image(self, style: str) -> str:
+        """Return the copy of the picture that an untrusted notebook shows."""
         # An image shows no hover texts, so they would only make the notebook larger.
         data = base64.b64encode(self._file(_HOVER_TEXT.sub("", self.body)).encode()).decode()
         # The font size is for the `alt` text, in a viewer that refuses the image.

@@ -1,4 +1,4 @@
-"""A graph as a table by layer, whose groups fold."""
+"""This module defines `Summary`, a table of a graph's layers whose groups can be folded."""
 
 from __future__ import annotations
 
@@ -9,33 +9,38 @@ from typing import NamedTuple
 from flowexec.core.system.collector import collector_paused
 from flowexec.display import wording as w
 from flowexec.display.node_lines import weight_lines
-from flowexec.display.structure.opening import Opening
+from flowexec.display.structure.opening import OpenGroups
 from flowexec.display.structure.parts import Part
 from flowexec.display.summary_rows import FIGURES, Rows
 from flowexec.display.table import Table
 from flowexec.display.view import View, names_to_expand
 
-_MOST_UNASKED = 64  # rows
-# A notebook keeps its outputs, so the rows inside closed groups stop at this many.
+_MOST_BY_DEFAULT = 64  # This is the most rows that are shown before the user expands a group.
+# A notebook stores its outputs, so closed groups hold at most this many rows in all.
 _MOST_FOLDED = 1500
 _OPENED_IF_THERE_IS_ROOM = "scope", "stretch", "repeat", "holder"
 _LINE = "white-space:pre;padding:1px 0;border-bottom:1px solid rgba(128,128,128,0.2)"
 _MARKED = "display:list-item;list-style-position:outside;cursor:pointer"
-_NARROWEST, _LEEWAY = 24, 8  # characters
+_NARROWEST, _LEEWAY = 24, 8  # These are widths in characters.
 
 
 class _Row(NamedTuple):
+    """A row as an aligned line, and its unshortened cells if that line shortens any."""
+
     line: str
-    whole: str  # its cells in full, if `line` shortens any
+    whole: str
 
 
 class Summary:
-    """Made by `summary`. In a notebook its groups open on a click; elsewhere it is aligned text."""
+    """A table of a graph's layers, made by `summary`.
+
+    In a notebook its groups open on a click. Elsewhere it prints as aligned text.
+    """
 
     def __init__(self, view: View, expand: object = ()) -> None:
         self._view, self._root = view, view.tree.root
         with collector_paused():
-            self._opening = Opening(view.tree, [self._root])
+            self._opening = OpenGroups(view.tree, [self._root])
             self._opening.open(self._root)
             self._opening.fill(_fits, _OPENED_IF_THERE_IS_ROOM)
             self._opening.expand(view.names, names_to_expand(expand), None)
@@ -62,7 +67,10 @@ class Summary:
         return self._folding_html(alarms)
 
     def _folding_html(self, alarms: str) -> str:
-        """A table's rows cannot fold without a script, so these are aligned lines in `details`."""
+        """Return the rows as aligned lines in nested `<details>` elements.
+
+        The rows of a real table cannot fold without a script.
+        """
         with collector_paused():
             listed = self._groups_to_list()
             cells = {part: self._cells(part) for part in _walk(self._root, listed)}
@@ -74,7 +82,7 @@ class Summary:
             }
             body = "".join(self._html(part, rows, listed) for part in self._root.children)
         notes = "".join(_paragraph(x, "opacity:0.8") for x in self._rows.notes())
-        # The padding is for the marks of the groups, which would otherwise shift their columns.
+        # The padding makes room for the groups' markers, which would otherwise shift their columns.
         return (
             f'<div class="{w.NOT_MATHS}" style="font-family:monospace;font-size:12px">{alarms}'
             '<div style="overflow-x:auto;margin-bottom:6px">'
@@ -113,6 +121,7 @@ class Summary:
         return listed
 
     def _html(self, part: Part, rows: Mapping[Part, _Row], listed: set[Part]) -> str:
+        """Return a part's row, with the rows of its children or its weights folded under it."""
         if part in listed:
             inside = "".join(self._html(child, rows, listed) for child in part.children)
         elif part.children:
@@ -133,8 +142,11 @@ class Summary:
         )
 
 
-def _fits(opening: Opening, is_urgent: bool) -> bool:
-    return sum(1 for _ in opening.visible()) <= _MOST_UNASKED * (1 + is_urgent)
+def _fits(opening: OpenGroups, holds_most: bool) -> bool:
+    """Return whether the rows are few enough. A group that holds most of the graph may double
+    them.
+    """
+    return sum(1 for _ in opening.visible()) <= _MOST_BY_DEFAULT * (1 + holds_most)
 
 
 def _depth(part: Part) -> int:
@@ -142,12 +154,14 @@ def _depth(part: Part) -> int:
 
 
 def _walk(group: Part, listed: set[Part]) -> Iterator[Part]:
+    """Yield the parts within `group` in order, descending only into the `listed` groups."""
     for child in group.children:
         yield child
         yield from _walk(child, listed) if child in listed else ()
 
 
 def _aside(part: Part, lines: list[str]) -> str:
+    """Return faint lines to put under a part's row, or an empty string if there are none."""
     indent = "  " * _depth(part)
     text = html.escape("\n".join(w.printable(indent + line) for line in lines))
     return text and f'<div style="{_LINE};opacity:0.7">{text}</div>\n'

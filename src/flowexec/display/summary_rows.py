@@ -1,4 +1,4 @@
-"""The cells of a summary's rows, and the totals under them."""
+"""This module computes the cells of a summary's rows, and the totals under them."""
 
 from __future__ import annotations
 
@@ -25,18 +25,22 @@ _MOST_TYPES = 2
 
 
 class _Work(NamedTuple):
-    """A count of operations. It is not `is_whole` if it leaves some out."""
+    """A count of operations or of runs. Unless `is_whole`, the count is only a lower bound."""
 
     operations: int
     is_whole: bool
 
 
 class Rows:
-    """There are bytes and operations if sizes are given, or if the inputs need none."""
+    """The source of a summary's header, cells and notes.
+
+    The columns for bytes and operations appear only if sizes are given, or if the inputs' shapes
+    are static.
+    """
 
     def __init__(self, view: View) -> None:
         self._view, tree = view, view.tree
-        inputs = [x for x in tree.root.leaves if x.word in ("input", "Placeholder")]
+        inputs = [x for x in tree.root.leaves if x.op_name in ("input", "Placeholder")]
         tensors = [x for leaf in inputs or tree.leaves for x in leaf.outputs]
         is_static = bool(tensors) and all(view.shapes[x].is_static for x in tensors)
         self._memory: Memory | None = None
@@ -51,7 +55,7 @@ class Rows:
         self.header.append("holds")
 
     def cells(self, part: Part) -> list[str]:
-        view, count = self._view, len(describing.rounds(part))
+        view, count = self._view, len(describing.repetitions(part))
         kind = describing.kind_of(part)
         if any(x._def.obstacle is not None for leaf in part.leaves for x in leaf.nodes):
             kind += " (cannot run)"
@@ -69,9 +73,10 @@ class Rows:
         if view.times is not None:
             seconds = view.times.seconds(part)
             cells += [duration(seconds), percent(view.times.share(part))] if seconds else ["", ""]
-        return [*cells, describing.holdings_of(part)]
+        return [*cells, describing.weights_and_settings(part)]
 
     def notes(self) -> list[str]:
+        """Return the totals that go under the table."""
         view, root = self._view, self._view.tree.root
         weights = root.all_weights()
         size = sum(held_array(x.node).nbytes for x in weights)
@@ -89,13 +94,14 @@ class Rows:
         return notes + (view.times.notes() if view.times else [])
 
     def _open_sizes(self) -> list[str]:
+        """Return the names of the inputs' symbolic sizes that can be passed as keywords."""
         ends = [x for x in self._view.tree.root.children if x.is_end]
         inputs = [x for part in ends for x in part.leaves if x.kind == "input"]
         names = [name for leaf in inputs for x in leaf.outputs for name in sorted(x.shape.names)]
         return list(dict.fromkeys(filter(str.isidentifier, names)))
 
     def _runs(self, graph: Graph, runs: _Work) -> Iterator[tuple[Graph, _Work]]:
-        """Yield each graph with how often it runs in a step. Each branch counts as running."""
+        """Yield each graph with how often it runs in a step. Every branch is counted as running."""
         yield graph, runs
         for node in graph.nodes:
             inner = runs._replace(is_whole=False) if node.op == "While" else runs
@@ -109,6 +115,7 @@ class Rows:
                 yield from self._runs(subgraph, inner)
 
     def _work_of(self, leaf: Part, runs: dict[Graph, _Work]) -> _Work:
+        """Count the operations that a leaf does in one step."""
         # The loop that stands for an LSTM has its nodes folded into it.
         inner = {x for node in leaf.nodes if not is_shown_open(node) for x in subgraphs(node)}
         nodes = leaf.nodes + [node for node in leaf.folded if node.graph in inner]
@@ -120,6 +127,7 @@ class Rows:
         return _Work(total, is_whole)
 
     def _operations(self, part: Part) -> str:
+        """Return the text of a part's cell in the column of operations."""
         # An empty group is its own leaf, and has no entry.
         work = [self._work[x] for x in part.leaves if x in self._work]
         total, is_whole = sum(x.operations for x in work), all(x.is_whole for x in work)
@@ -128,11 +136,12 @@ class Rows:
         return f"{'≥' * (not is_whole)}{total:,}"
 
     def _bytes(self, part: Part, memory: Memory) -> str:
+        """Return the text of a part's cell in the column of bytes."""
         results = part.results()
         sizes = [memory.bytes_of(x) for x in results]
         if None in sizes:
             return "?"
-        is_view = part.is_own and not part.is_end and all(x in memory.owners for x in results)
+        is_view = part.is_user_made and not part.is_end and all(x in memory.owners for x in results)
         return "view of " * is_view + f"{sum(filter(None, sizes)):,}" if results else ""
 
     def _memory_notes(self, memory: Memory) -> Iterator[str]:

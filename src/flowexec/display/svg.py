@@ -1,4 +1,4 @@
-"""A diagram, laid out and painted, as SVG for a page or for a file."""
+"""This module lays out a diagram and paints it as SVG."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _NOTE_LENGTH = 100
 
 
 def picture_of(diagram: Diagram) -> Picture:
+    """Return a picture of the diagram, with its alarms and notes above it."""
     page, elements = _painted(diagram)
     lines = [
         (line, index < len(diagram.alarms))
@@ -38,6 +39,7 @@ def picture_of(diagram: Diagram) -> Picture:
 
 
 def _painted(diagram: Diagram) -> tuple[Frame, list[str]]:
+    """Lay out the diagram, and return the page's frame and the SVG elements in painting order."""
     figure = Figure()
     frames: dict[Part | None, Frame] = {None: figure.page}
     for group, title in diagram.frames.items():
@@ -63,8 +65,10 @@ def _painted(diagram: Diagram) -> tuple[Frame, list[str]]:
 
 
 def _side(part: Part) -> Literal["top", "bottom"] | None:
-    """The inputs and the outputs of a function or a model are its first row and its last."""
-    words = {leaf.word for leaf in part.leaves} if part.is_end else set()
+    """Return the row that a part is pinned to, if it is an input or output of a function or
+    model.
+    """
+    words = {leaf.op_name for leaf in part.leaves} if part.is_end else set()
     if words == {"input"} and not any(leaf.sources for leaf in part.leaves):
         return "top"
     return "bottom" if words == {"output"} else None

@@ -1,4 +1,4 @@
-"""A table with notes under it."""
+"""This module defines `Table`, a plain table with notes under it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LONGEST_LINE = 48
 
 
 class Table:
-    """Made by a trace's `summary`, among others. It is HTML in a notebook, and text elsewhere."""
+    """A table that is HTML in a notebook and text elsewhere. A trace's `summary` returns one."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A tensor, a node, or the signature of a function, in a notebook's cell."""
+"""This module writes the HTML that a notebook shows for a tensor, a node or a signature."""
 
 from __future__ import annotations
 

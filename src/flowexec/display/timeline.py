@@ -1,4 +1,4 @@
-"""Traced steps as an SVG timeline: a row for each node, with time running to the right.
+"""This module draws traced steps as an SVG timeline, with a row for each node.
 
 Text and rules are in `currentColor`, and the fills are mid-tones, so that it suits any theme.
 """
@@ -25,6 +25,7 @@ _WAITING, _QUEUED = 'fill-opacity=".35"', 'fill="currentColor" fill-opacity=".35
 
 
 def timeline(steps: Sequence[TracedStep]) -> Picture:
+    """Return a timeline of the last few steps, with time running to the right."""
     shown = steps[-_MAX_STEPS:]
     canvas = _Canvas(max(step.end - step.start for step in shown))
     canvas.legend()
@@ -38,7 +39,10 @@ def timeline(steps: Sequence[TracedStep]) -> Picture:
 
 
 class _Canvas:
-    """Draws downward from `y`. All steps share one scale, each from its own start."""
+    """A list of SVG elements that grows downward from `y`.
+
+    All steps are drawn at one scale, and each is measured from its own start.
+    """
 
     def __init__(self, longest: float) -> None:
         self.parts: list[str] = []
@@ -84,6 +88,7 @@ class _Canvas:
             self.note(f"the trace was full, and left out {step.dropped:,} spans")
 
     def _row(self, spans: list[Span], origin: float) -> None:
+        """Draw the runs of one node. Runs that overlap in time go in separate lanes."""
         first = spans[0]
         name, op = printable(first.name), printable(op_label(first))
         label = name if name.endswith(op) else f"{name} · {op}"
@@ -93,7 +98,8 @@ class _Canvas:
             label = f"{label[: _LABEL_CHARACTERS - 1]}…"
         self._text(_LABELS - 12, label, 'text-anchor="end"', hover=f"{first.name}\n{first.op}")
         self._text(_LABELS + _BARS + _TOTALS, duration(cost(spans)), 'text-anchor="end"')
-        # Of many runs, an even sample and the last, which is the one that may have failed.
+        # If there are many runs, an even sample is drawn. It includes the last, which may have
+        # failed.
         stride = math.ceil(len(spans) / _MAX_BARS_IN_A_ROW)
         placed = list(lanes(spans[(len(spans) - 1) % stride :: stride]))
         count = min(1 + max(lane for _, lane in placed), _MAX_LANES)
@@ -105,6 +111,8 @@ class _Canvas:
         self.y += max(_ROW, count * (height + _LANE_GAP) + _ROW - _BAR)
 
     def _bar(self, span: Span, origin: float, y: int, height: int) -> Iterator[str]:
+        """Yield the rectangles that show when a span was queued, waiting and running."""
+
         def between(start: float, end: float, top: float, thickness: int, paint: str) -> str:
             left, right = self._x(start - origin), self._x(end - origin)
             return _rect(left, top, max(right - left, 1), thickness, paint)
@@ -118,6 +126,7 @@ class _Canvas:
             yield between(start, end, y, height, paint)
 
     def _ticks(self) -> list[float]:
+        """Return the times of the grid lines, which are a round number of seconds apart."""
         power = 10 ** math.floor(math.log10(self._longest / 5))
         gap = next(power * x for x in (1, 2, 5, 10) if self._longest / (power * x) <= 7)
         return [gap * index for index in range(int(self._longest / gap) + 1)]
@@ -133,6 +142,7 @@ class _Canvas:
 
 
 def _importance(spans: list[Span]) -> tuple[bool, float]:
+    """Return the key that chooses the rows to keep: failed nodes first, then the slowest."""
     return any(span.error for span in spans), cost(spans)
 
 

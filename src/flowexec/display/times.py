@@ -1,4 +1,4 @@
-"""Where the time of traced steps went, by the parts of a graph."""
+"""This module attributes the time of traced steps to the parts of a graph."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from flowexec.core.errors import InvalidArgumentError
 from flowexec.display import wording as w
 from flowexec.display.structure.describing import is_block
-from flowexec.display.structure.ops import Rank, word_for
+from flowexec.display.structure.ops import Importance, op_name_of
 from flowexec.display.structure.parts import Part
 from flowexec.display.structure.tree import Tree
 from flowexec.display.trace_summary import duration
@@ -20,7 +20,7 @@ _LAYERS_SHOWN = 3
 
 
 class Times:
-    """The mean time in a step of each leaf. A fused piece counts for its chief node."""
+    """The mean time per step of each leaf. The time of fused nodes counts for their main node."""
 
     def __init__(self, tree: Tree, trace: object) -> None:
         if not isinstance(trace, Recorder):
@@ -38,10 +38,10 @@ class Times:
         self._leaves: dict[Part, float] = defaultdict(float)
         self._ops: dict[str, float] = defaultdict(float)
         for node, seconds in whole.items():
-            # A holder's span takes in those of its subgraphs, which count for themselves.
+            # A holder's span includes the spans of its subgraphs, which are counted separately.
             own = max(seconds - _time_inside(node, whole), 0)
             self._leaves[tree.leaf_of[node]] += own
-            self._ops[word_for(node)] += own
+            self._ops[op_name_of(node)] += own
         self._root, self._total = tree.root, sum(self._leaves.values())
         self._steps, self._dropped = len(steps), sum(step.dropped for step in steps)
 
@@ -78,14 +78,18 @@ def percent(share: float) -> str:
 def _layers_in(group: Part) -> Iterator[Part]:
     """Yield the largest named parts that are each one layer."""
     for part in group.children:
-        is_named = part.kind in ("scope", "layer") or (part.kind == "holder" and not part.is_own)
-        is_layer = is_named and not is_block(part) and not _has_several_own(part)
+        is_named = part.kind in ("scope", "layer") or (
+            part.kind == "holder" and not part.is_user_made
+        )
+        is_layer = is_named and not is_block(part) and not _has_several_user_layers(part)
         yield from [part] if is_layer or not part.children else _layers_in(part)
 
 
-def _has_several_own(part: Part) -> bool:
-    """Return whether a part has several ops of the user's that are each a layer by themselves."""
-    return sum(leaf.is_own and leaf.rank >= Rank.PRODUCT for leaf in part.leaves) > 1
+def _has_several_user_layers(part: Part) -> bool:
+    """Return whether a part has several of the user's own ops that are each a layer."""
+    return (
+        sum(leaf.is_user_made and leaf.importance >= Importance.PRODUCT for leaf in part.leaves) > 1
+    )
 
 
 def _ran(step: TracedStep, nodes: dict[str, Node]) -> bool:
@@ -99,5 +103,6 @@ def _ran(step: TracedStep, nodes: dict[str, Node]) -> bool:
 
 
 def _time_inside(holder: Node, whole: dict[Node, float]) -> float:
+    """Return the time that the nodes of a holder's subgraphs took."""
     inner = (node for subgraph in subgraphs(holder) for node in subgraph.nodes)
     return sum(whole[node] if node in whole else _time_inside(node, whole) for node in inner)

@@ -1,4 +1,4 @@
-"""`fx.Trace`."""
+"""This module defines `fx.Trace`, which adds ways to show and save what a `Recorder` collects."""
 
 from __future__ import annotations
 
@@ -16,22 +16,26 @@ from flowexec.scheduler.watching.spans import Recorder, Span
 
 
 class Trace(Recorder):
-    """Pass it as `trace=` to any number of runs, to record what each node did, and when.
+    """A record of what each node did, and when. Pass it as `trace=` to any number of runs.
 
     In a notebook it draws a timeline of its latest steps.
     """
 
     @property
     def spans(self) -> list[Span]:
-        """A record for each run of a node or a fused loop, step by step and by its start."""
+        """A record for each run of a node or a fused loop, ordered by step and then by start
+        time.
+        """
         return [span for step in self.steps for span in step.spans]
 
     def summary(self) -> Table:
-        """A table of the nodes, the costliest first: HTML in a notebook, and text elsewhere."""
+        """Return a table of the nodes, costliest first. It is HTML in a notebook and text
+        elsewhere.
+        """
         return trace_summary(self.steps)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write Chrome's trace format, which ui.perfetto.dev opens."""
+        """Write the trace in Chrome's trace format, which ui.perfetto.dev opens."""
         write_atomically(Path(path), json.dumps({"traceEvents": trace_events(self.steps)}).encode())
 
     def __repr__(self) -> str:

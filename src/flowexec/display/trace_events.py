@@ -1,4 +1,4 @@
-"""Traced steps in Chrome's trace format."""
+"""This module converts traced steps to Chrome's trace format."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ _MICROSECONDS = 1e6
 
 
 def lanes(spans: Iterable[Span]) -> Iterator[tuple[Span, int]]:
-    """Each of `spans`, which are in order, with the lowest lane that is free at its start."""
+    """Yield each span with the lowest lane that is free at its start. `spans` are sorted by
+    start.
+    """
     busy: list[tuple[float, int]] = []
     free: list[int] = []
     for span in spans:
@@ -25,7 +27,10 @@ def lanes(spans: Iterable[Span]) -> Iterator[tuple[Span, int]]:
 
 
 def trace_events(steps: Sequence[TracedStep]) -> list[dict[str, Any]]:
-    """A step is a process. Events on a track may not overlap, so each thread can need several."""
+    """Return the events of the steps, with each step shown as a process.
+
+    Events on one track may not overlap, so a thread can need several tracks.
+    """
     origin, events = min((step.start for step in steps), default=0.0), []
     for step in steps:
         title = f"step {step.step_id}" + (f", failed: {step.error}" if step.error else "")
@@ -43,6 +48,9 @@ def trace_events(steps: Sequence[TracedStep]) -> list[dict[str, Any]]:
 
 
 def _track(span: Span) -> str:
+    """Return the name of a span's track. Spans that can wait share a track, whatever their
+    thread.
+    """
     return span.thread if span._slices is None else "waits"
 
 

@@ -1,4 +1,4 @@
-"""The nodes of traced steps, ranked by the time that they took."""
+"""This module ranks the nodes of traced steps by the time that they took."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ _OPS_SHOWN = 4
 
 
 def duration(seconds: float) -> str:
+    """Format a time with three significant digits, in s, ms or µs."""
     scale, unit = next(p for p in [(1, "s"), (1e-3, "ms"), (0, "µs")] if seconds >= p[0] * 0.9995)
     return f"{seconds / (scale or 1e-6):.3g} {unit}" if seconds >= 5e-8 else "0"
 
 
 def op_label(span: Span) -> str:
+    """Return a span's op, or for fused nodes the main op and the first few of the others."""
     if len(span.ops) == 1:
         return span.op.rpartition(".")[2]
     ops, words = list(span.ops), ["fused"]
@@ -31,6 +33,7 @@ def op_label(span: Span) -> str:
 
 
 def by_node(spans: Iterable[Span]) -> list[list[Span]]:
+    """Group spans by the node, or the fused nodes, that they ran."""
     groups: defaultdict[tuple[str, ...], list[Span]] = defaultdict(list)
     for span in spans:
         groups[span.nodes].append(span)
@@ -38,6 +41,7 @@ def by_node(spans: Iterable[Span]) -> list[list[Span]]:
 
 
 def cost(spans: Iterable[Span]) -> float:
+    """Return the total time of the spans, including the time that they spent waiting."""
     return sum(span.end - span.start for span in spans)
 
 

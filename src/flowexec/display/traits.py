@@ -1,4 +1,4 @@
-"""What can be told of a node without constructing its kernel."""
+"""This module answers questions about a node without constructing its kernel."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def is_partly_unknown(shape: Shape) -> bool:
 
 
 def viewed_input(tensor: Tensor) -> Tensor | None:
-    """The input of its node whose memory a tensor shares, if there is one."""
+    """Return the input whose memory `tensor` shares, or None if it has memory of its own."""
     node, kernel = tensor.node, _kernel(tensor.node)
     if isinstance(kernel, ArrayKernel) and kernel.is_view:
         return node.inputs[kernel.viewed_input(tensor.index)]
@@ -40,12 +40,17 @@ def viewed_input(tensor: Tensor) -> Tensor | None:
 
 
 def arguments(holder: Node, subgraph: Subgraph) -> list[Tensor]:
-    """The input that each parameter starts from. They are the last, after any condition."""
+    """Return the input of `holder` that each parameter of `subgraph` starts from.
+
+    These are the holder's last inputs, which come after any condition.
+    """
     return list(holder.inputs[len(holder.inputs) - len(subgraph.inputs) :])
 
 
 def passed_on(holder: Node) -> set[int]:
-    """The parameters of a node's subgraphs that always get their argument as it is."""
+    """Return the indexes of the subgraph parameters that always receive their argument
+    unchanged.
+    """
     kernel = _kernel(holder)
     if isinstance(kernel, type) and issubclass(kernel, ControlKernel):
         return set(kernel.passed_on(holder._attrs))
@@ -53,7 +58,10 @@ def passed_on(holder: Node) -> set[int]:
 
 
 def _kernel(node: Node) -> object:
-    """A node on a device that has no kernel for it is judged by the CPU's."""
+    """Return the implementation of a node's kernel, or None if it has none.
+
+    If the node's device has no kernel for it, the CPU's kernel is returned.
+    """
     if node._def.obstacle is None:
         for device in dict.fromkeys([device_kind(node.device), CPU]):
             with contextlib.suppress(OpError):

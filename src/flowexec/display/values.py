@@ -1,4 +1,4 @@
-"""The arrays that constants and variables hold, and a few words on their values."""
+"""This module reads the arrays that constants and variables hold, and summarises their values."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ def count_parameters(weights: Iterable[Tensor]) -> int:
 
 
 def held_array(node: Node) -> Array:
-    """Return a constant's value, or a variable's first one."""
+    """Return a constant's value, or a variable's initial value."""
     array: Array = node._attrs["value" if node.op == "Const" else "initial"]
     return array
 
 
 def stored_shape(weight: Tensor) -> Shape:
-    """Return a weight's shape as its model's file has it, though it is held in another layout."""
+    """Return a weight's shape in its model's file, even if the graph holds it in another layout."""
     origin = weight.node._origin
     return Shape((origin and origin.shape) or held_array(weight.node).shape)
 
@@ -42,7 +42,7 @@ def values_of(array: Array) -> str:
     text = f"starts {', '.join(first)}"
     if array.dtype.kind in "bcOSU":
         return text
-    # A weight that is one number over and over may be a view that is far larger than its memory.
+    # A weight that repeats one number may be a broadcast view that is far larger than its memory.
     distinct = array[tuple(slice(None) if step else slice(1) for step in array.strides)]
     with np.errstate(all="ignore"), contextlib.suppress(TypeError):
         text = f"from {_number(distinct.min().item())} to {_number(distinct.max().item())}; {text}"

@@ -1,4 +1,4 @@
-"""What a drawing or a summary is made from: a graph's tree, its shapes and its times."""
+"""This module gathers what a drawing or a summary needs: a graph's tree, shapes and times."""
 
 from __future__ import annotations
 
@@ -19,12 +19,17 @@ from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
-# `show` and `summary` take these keywords themselves, so such a size gains an underscore.
+# `show` and `summary` have these keywords themselves, so a size of such a name is passed with a
+# trailing underscore.
 _RESERVED = "around_", "depth_", "expand_", "trace_"
 
 
 class View:
-    """`ends` are a function's, or None for a graph by itself. `kept` nodes are never folded."""
+    """A graph's tree of parts, with its shapes for the given `sizes` and its times from `trace`.
+
+    `ends` are the inputs and outputs of a function, or None for a graph by itself. The nodes in
+    `kept` are never folded into others.
+    """
 
     def __init__(
         self,
@@ -58,6 +63,9 @@ def _type_text(dtype: DType, shape: Shape) -> str:
 
 
 def names_to_expand(expand: object) -> list[str]:
+    """Convert an `expand` argument, which is a name, node or tensor or several, to a list of
+    names.
+    """
     is_one = isinstance(expand, str | Tensor) or not isinstance(expand, Iterable | None)
     items: Any = [expand] if is_one else () if expand is None else expand
     names = [

@@ -1,4 +1,4 @@
-"""Names, types, counts and values as short, printable text."""
+"""This module formats names, types, counts and values as short, printable text."""
 
 from __future__ import annotations
 
@@ -14,28 +14,33 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph
 from flowexec.graph.tensor import Tensor, type_of
 
-# On an element, these stop MathJax from typesetting what lies between two dollars in it.
+# These CSS classes stop MathJax from typesetting the text between two dollar signs.
 NOT_MATHS = "tex2jax_ignore mathjax_ignore"
 
 _MOST_ELEMENTS = 6
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, which would upset a terminal and are illegal in XML."""
+    """Return `text` with control characters escaped, as they upset terminals and are illegal in
+    XML.
+    """
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def cells(text: str) -> int:
-    """The width in a monospaced font."""
+    """Return the width of `text` in the cells of a monospaced font."""
     if text.isascii():
         return len(text)
     return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
 def clip(text: str, most: int) -> str:
-    """Printable, and cut in the middle, since both ends of a name or a shape tell something."""
+    """Return `text` made printable and cut to at most `most` characters.
+
+    It is cut in the middle, since both ends of a name or a shape are informative.
+    """
     text, head = printable(text), most // 2
     return text if len(text) <= most else f"{text[:head]}…{text[head + 1 - most :]}"
 
@@ -45,7 +50,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def amount(size: int) -> str:
-    """Of memory."""
+    """Format a number of bytes in a binary unit, followed by the exact count."""
     units = ["KiB", "MiB", "GiB", "TiB"]
     power = min(max(size.bit_length() - 1, 0) // 10, len(units))
     exact = counted(size, "byte")
@@ -53,11 +58,14 @@ def amount(size: int) -> str:
 
 
 def first_few(items: Sequence[str], most: int) -> list[str]:
+    """Return the first `most` items, followed by a count of the rest if there are more."""
     return [*items[:most], f"and {len(items) - most:,} more"] if len(items) > most else [*items]
 
 
 def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """A line for each row. The columns numbered in `right` are set flush right."""
+    """Return a line for each row, with columns aligned. Those numbered in `right` are flush
+    right.
+    """
     rows = list(rows)
     widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]
 
@@ -69,7 +77,7 @@ def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[
 
 
 def short_op(node: Node) -> str:
-    """Without the module of an `@fx.op`."""
+    """Return a node's op, without the module prefix that an `@fx.op` has."""
     return node.op.rpartition(".")[2] or node.op
 
 
@@ -78,17 +86,19 @@ def is_named_after_op(node: Node) -> bool:
 
 
 def is_named_after(path: str, op: str) -> bool:
+    """Return whether a path ends in the default name for `op`, such as `Add` or `Add_2`."""
     name = path.rpartition("/")[2]
     return name.startswith(op) and re.fullmatch(r"(_\d+)?", name[len(op) :]) is not None
 
 
 def constant_text(tensor: Tensor) -> str:
-    """The value of a constant if it is a few numbers, and otherwise its type."""
+    """Return a tensor's value if it is a constant of a few numbers, and otherwise its type."""
     value = tensor.node._attrs["value"] if tensor.node.op == "Const" else None
     return type_of(tensor) if value is None else array_text(value)
 
 
 def array_text(array: Array) -> str:
+    """Return an array's values if they are a few numbers, and otherwise its type."""
     if array.dtype.hasobject or array.ndim > 1 or not 0 < array.size <= _MOST_ELEMENTS:
         return f"{array.dtype}{Shape(array.shape)}"
     items = [
@@ -98,7 +108,10 @@ def array_text(array: Array) -> str:
 
 
 def attr_text(value: object) -> str:
-    """The same in every run, so never the repr of a user's object, which may hold an address."""
+    """Return an attr's value as text that is the same in every run.
+
+    The repr of a user's object may hold an address, so only its class is shown.
+    """
     if isinstance(value, np.ndarray):
         return array_text(value)
     if isinstance(value, Subgraph):

@@ -1,1 +1,5 @@
-"""What a drawing shows of a graph's tree: its boxes, frames and edges, and their captions."""
+"""This package decides what a drawing shows of a graph's tree, but not where anything goes.
+
+`diagram` chooses the boxes and the frames around them, `edges` joins the boxes, and `captions`
+writes the text of both.
+"""

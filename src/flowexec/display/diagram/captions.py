@@ -1,4 +1,4 @@
-"""What is written in a box and on an edge, and what appears on hover."""
+"""This module writes the text in a box and on an edge, and their hover text."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ _MOST_DETAILS = 8
 
 @dataclass
 class BoxCaption:
-    """`count` is how many times a repeat has its block, and `share` is of a trace's time."""
+    """The text of a box, and the flags that decide its look.
+
+    `details` is the hover text. `count` is the number of repetitions that the box stands for, and
+    `share` is its fraction of a trace's time.
+    """
 
     title: str
     lines: list[str]
@@ -44,7 +48,7 @@ class BoxCaption:
 
 @dataclass
 class EdgeCaption:
-    lines: list[tuple[str, bool]]  # each with whether it shows an unknown size
+    lines: list[tuple[str, bool]]  # Each line is paired with whether it shows an unknown size.
     details: list[str] = field(default_factory=list)
     is_control: bool = False
 
@@ -54,15 +58,17 @@ def title_of(part: Part) -> str:
 
 
 def box_caption(part: Part, view: View) -> BoxCaption:
-    rounds = describing.rounds(part)
-    is_node = len(part.nodes) == 1 and part.kind != "output" and (part.is_own or not part.weights)
-    lines = _node_lines(part) if is_node else _group_lines(part, rounds)
+    repetitions = describing.repetitions(part)
+    is_node = (
+        len(part.nodes) == 1 and part.kind != "output" and (part.is_user_made or not part.weights)
+    )
+    lines = _node_lines(part) if is_node else _group_lines(part, repetitions)
     caption = BoxCaption(
         title_of(part),
         [w.clip(line, _LINE_LENGTH) for line in lines if line],
         _tags(part),
         part_details(part, view),
-        count=len(rounds),
+        count=len(repetitions),
         is_end=part.is_end,
         is_closed=bool(part.children),
     )
@@ -73,9 +79,11 @@ def box_caption(part: Part, view: View) -> BoxCaption:
 
 
 def edge_caption(tensors: Sequence[Tensor], view: View) -> EdgeCaption:
+    """Return the label of an edge that carries `tensors`. An edge with none is a control input."""
     if not tensors:
         return EdgeCaption([("control", False)], ["a control input: it only sets the order"], True)
-    tensors = sorted(tensors, key=lambda x: x.shape.rank == 0)  # A scale says less than its data.
+    # Scalars go last, since a scale is less informative than the data that it scales.
+    tensors = sorted(tensors, key=lambda x: x.shape.rank == 0)
     kinds = Counter((view.type_of(x), traits.is_partly_unknown(view.shapes[x])) for x in tensors)
     lines = [
         (f"{count:,} × " * (count > 1) + w.clip(text, _TYPE_LENGTH), is_unknown)
@@ -92,9 +100,11 @@ def edge_caption(tensors: Sequence[Tensor], view: View) -> EdgeCaption:
 
 
 def _node_lines(leaf: Part) -> list[str]:
+    """Return the lines under the title of a single node: its op, constants and settings."""
     constants = [_constant_line(leaf, role, x) for x, role in leaf.constants.items()]
-    if len(constants) > 1 and not leaf.is_own:
-        constants = []  # These are the bounds of a slice, or the like, which its shapes tell.
+    if len(constants) > 1 and not leaf.is_user_made:
+        # These are the bounds of a slice or the like, which the shapes already show.
+        constants = []
     elif len(constants) > _MOST_LINES:
         constants[1:] = [f"and {len(constants) - 1:,} more constants"]
     kind = describing.kind_of(leaf)
@@ -102,28 +112,32 @@ def _node_lines(leaf: Part) -> list[str]:
     return [*[kind] * (not is_in_title), *constants, ", ".join(leaf.settings)]
 
 
-def _group_lines(part: Part, rounds: list[Part]) -> list[str]:
-    holdings = describing.holdings_of(part)
-    if not holdings and (weights := rounds[0].all_weights()):
-        is_shared = len(rounds) > 1 and describing.shares_weights(part)
-        how = ", shared" if is_shared else " each" * (len(rounds) > 1)
-        holdings = w.counted(count_parameters(weights), "parameter") + how
-        holdings = ", ".join([holdings, *describing.strides_in(part)])
-    is_abreast = len(rounds) > 1 and not part.is_end and not follows(rounds[:1], rounds[1:2])
-    return [describing.kind_of(part) + ", side by side" * is_abreast, holdings]
+def _group_lines(part: Part, repetitions: list[Part]) -> list[str]:
+    """Return the lines under the title of a group or a model's layer: its ops and its weights."""
+    contents = describing.weights_and_settings(part)
+    if not contents and (weights := repetitions[0].all_weights()):
+        is_shared = len(repetitions) > 1 and describing.shares_weights(part)
+        how = ", shared" if is_shared else " each" * (len(repetitions) > 1)
+        contents = w.counted(count_parameters(weights), "parameter") + how
+        contents = ", ".join([contents, *describing.strides_in(part)])
+    is_side_by_side = (
+        len(repetitions) > 1 and not part.is_end and not follows(repetitions[:1], repetitions[1:2])
+    )
+    return [describing.kind_of(part) + ", side by side" * is_side_by_side, contents]
 
 
 def _constant_line(leaf: Part, role: str, constant: Tensor) -> str:
-    """A constant goes by its own name, unless that is a made-up one or a long one."""
+    """Return a constant's name and value. A generated or long name is replaced by `role`."""
     name = constant.node.name.rpartition("/")[2]
-    # TensorFlow names an operand after its user, as in `slice/stack_1`.
-    is_made_up = w.is_named_after_op(constant.node) or not leaf.is_own
+    # TensorFlow names an operand after its consumer, as in `slice/stack_1`.
+    is_made_up = w.is_named_after_op(constant.node) or not leaf.is_user_made
     if is_made_up or constant.name.startswith(f"{leaf.name}/") or not name[:1].isalpha():
         name = role
     return f"{role if len(name) > 16 else name}: {w.constant_text(constant)}"
 
 
 def _tags(part: Part) -> list[tuple[Mark, str]]:
+    """Return the badges of a box: for async nodes, other devices, and nodes that cannot run."""
     nodes = [node for leaf in part.leaves for node in leaf.nodes]
 
     def tag(mark: Mark, word: str, count: int) -> list[tuple[Mark, str]]:

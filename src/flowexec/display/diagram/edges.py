@@ -1,4 +1,4 @@
-"""The edges between the boxes of a drawing."""
+"""This module finds the edges between the boxes of a drawing, and bundles them."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from flowexec.display.structure.parts import Part
 from flowexec.graph.tensor import Tensor
 
 # More edges than this from one box would make a row of labels too wide to read.
-_MOST_APART = 3
+_MOST_SEPARATE_EDGES = 3
 
 
 class Edge(NamedTuple):
-    """It carries `tensors`, or with none, is a control input. A result has no `targets`."""
+    """An edge from one box to any number of others.
+
+    A control edge has no `tensors`, and an unused result has no `targets`.
+    """
 
     source: Part
     tensors: tuple[Tensor, ...]
@@ -22,7 +25,10 @@ class Edge(NamedTuple):
 
 
 def find_edges(box_of: Mapping[Part, Part], context: Collection[Part]) -> list[Edge]:
-    """`box_of` has the box of each leaf that is drawn. No edge joins two boxes of the `context`."""
+    """Return the edges between the boxes. `box_of` maps each leaf that is drawn to its box.
+
+    The boxes in `context` are shown only as neighbours, so no edge joins two of them.
+    """
     carried: dict[tuple[Part, Part | None], dict[Tensor, None]] = defaultdict(dict)
     waits: dict[Part, dict[Part, None]] = defaultdict(dict)
     for leaf, box in box_of.items():
@@ -40,19 +46,24 @@ def find_edges(box_of: Mapping[Part, Part], context: Collection[Part]) -> list[E
     leaving: dict[Part, list[Edge]] = defaultdict(list)
     for (start, end), tensors in carried.items():
         leaving[start].append(Edge(start, tuple(tensors), [] if end is None else [end]))
-    edges = [edge for some in leaving.values() for edge in _few(some) if edge.tensors]
+    edges = [edge for some in leaving.values() for edge in _bundled(some) if edge.tensors]
     return edges + [Edge(start, (), list(ends)) for start, ends in waits.items()]
 
 
-def _few(edges: list[Edge]) -> list[Edge]:
-    """Edges of the same tensors share a trunk; if that leaves many, of the same types; or all."""
+def _bundled(edges: list[Edge]) -> list[Edge]:
+    """Merge the edges that leave one box until they are few enough to read.
+
+    Edges that carry the same tensors are always merged. If too many remain, so are those of the
+    same types, and then all of them.
+    """
     edges = _joined(edges, lambda edge: frozenset(edge.tensors))
-    if len(edges) > _MOST_APART:
+    if len(edges) > _MOST_SEPARATE_EDGES:
         edges = _joined(edges, lambda edge: frozenset((x.dtype, x.shape) for x in edge.tensors))
-    return _joined(edges, lambda edge: None) if len(edges) > _MOST_APART + 1 else edges
+    return _joined(edges, lambda edge: None) if len(edges) > _MOST_SEPARATE_EDGES + 1 else edges
 
 
 def _joined(edges: list[Edge], key: Callable[[Edge], Hashable]) -> list[Edge]:
+    """Merge the edges that have equal keys. An unused result is never merged with a used one."""
     alike: dict[Hashable, list[Edge]] = defaultdict(list)
     for edge in edges:
         alike[key(edge), bool(edge.targets)].append(edge)

@@ -1,4 +1,4 @@
-// What is written in a box, on a frame and on an edge, and the room that it takes.
+// This file writes and measures the text of boxes, frames and edges.
 
 const LINE = 15;
 const STACK = 4; // how far the second outline of a closed group stands out
@@ -25,7 +25,7 @@ function counted(count, one, many = `${one}s`) {
   return `${numbers.format(count)} ${count === 1 ? one : many}`;
 }
 
-/** Cuts a text in the middle, since both ends of a name or a shape tell something. */
+/** Cuts a text in the middle, since both ends of a name or a shape are informative. */
 function clipped(text, most) {
   if (text.length <= most) return text;
   const chars = [...text];

@@ -1,4 +1,4 @@
-"""All that the page shows of a graph, as data for its script."""
+"""This module turns a diagram's tree into the data that the page's script reads."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from flowexec.graph.tensor import Tensor, short_name
 
 
 def content_of(diagram: Diagram) -> dict[str, Any]:
-    """Return the parts, the tensors and the links, which refer to each other by their places.
+    """Return the parts, the tensors and the links, which refer to each other by index.
 
-    The first part is the root. Each comes before its children, which are in the order of the flow
-    and form no cycle. A link is [source leaf, target leaf, tensor], where a control input has no
-    tensor. The page starts at the part `first`, or with `centre` selected if there is one.
+    The first part is the root. Each part comes before its children, which are in topological order.
+    A link is [source leaf, target leaf, tensor], where the tensor of a control input is None. The
+    page starts at the part `first`, or with `centre` selected if there is one.
     """
     view = diagram.view
     parts = {part: index for index, part in enumerate(view.tree.root.walk())}
@@ -63,6 +63,7 @@ def content_of(diagram: Diagram) -> dict[str, Any]:
 
 
 def _shown(part: Part, view: View) -> dict[str, Any]:
+    """Return the fields of a part that its box and the side panel show."""
     caption = box_caption(part, view)
     name, *details = map(w.printable, caption.details)
     return {
@@ -80,13 +81,13 @@ def _shown(part: Part, view: View) -> dict[str, Any]:
 
 
 def _searched(part: Part, view: View) -> dict[str, list[str]]:
-    """Return what a search finds a part by. The names of its folded nodes are among them."""
+    """Return the texts by which a search finds a part, including the names of its folded nodes."""
     nodes = [*part.nodes, *part.folded, *(x.node for x in part.weights)]
     # A weight may be held in another layout than its file has, and the panel shows both.
     shapes = [(x.dtype, shape) for x in part.weights for shape in (stored_shape(x), x.shape)]
     return {
         "names": _distinct([part.name, *part.aliases, *(node.name for node in nodes)]),
-        "ops": _distinct([part.word, part.author_class, *(node.op for node in part.nodes)]),
+        "ops": _distinct([part.op_name, part.author_class, *(node.op for node in part.nodes)]),
         "outputs": _distinct(map(view.type_of, part.outputs)),
         "weights": _distinct(f"{dtype}{shape}" for dtype, shape in shapes),
     }

@@ -1,4 +1,4 @@
-// Makes elements. A string among the children becomes a text node, so it is never markup.
+// These helpers make elements. A string child becomes a text node, so it is never markup.
 
 function htmlElement(tag, attributes = {}, children = []) {
   return filled(document.createElement(tag), attributes, children);

@@ -1,4 +1,5 @@
-// The tree of parts from content.py, which of its groups are open, and the edges that follow.
+// This file holds the tree of parts from content.py, tracks which groups are open, and derives the
+// edges between the visible boxes.
 
 // More edges than this from one box would make a row of labels too wide to read.
 const MOST_APART = 3;
@@ -55,7 +56,7 @@ class Graph {
     }));
   }
 
-  /** Opens a group, and with it those that would be pointless to see closed. */
+  /** Opens a group, and with it any child that is a subgraph or is the only child. */
   open(group) {
     if (!group.children.length) return;
     group.isOpen = true;
@@ -119,7 +120,10 @@ class Graph {
   }
 }
 
-/** Joins one box's edges that have the same tensors; if that leaves many, the same types; or all. */
+/**
+ * Merges the edges that leave one box until they are few enough to read. Edges that carry the same
+ * tensors are always merged. If too many remain, so are those of the same types, and then all.
+ */
 function bundled(edges) {
   const same = (field) => (edge) => [...new Set(edge.tensors.map((x) => x[field]))].sort().join();
   if (edges.length > 1) edges = joined(edges, same("index"));
@@ -127,6 +131,7 @@ function bundled(edges) {
   return edges.length > MOST_APART + 1 ? joined(edges, () => "") : edges;
 }
 
+/** Merges the edges that have equal keys. */
 function joined(edges, keyOf) {
   return groupBy(edges, keyOf).map((some) => ({
     source: some[0].source,

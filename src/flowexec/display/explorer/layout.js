@@ -11,15 +11,14 @@
 
 const FRAME_PADDING = 12;
 const ARROW = 7;
-const FORK = 14; // the height in which several edges from one box move apart
+const FORK = 14; // Several edges from one box fan out over this height.
 const LABEL_GAP = 6;
 // With more routes than this, the search for fewer crossings would make a click slow.
 const MOST_ROUTES_UNTANGLED = 15000;
 
 /**
- * Returns the drawing's size, a rectangle for each visible part, and the routes.
- * A rectangle's `spine` is the x at which the flow enters it. A route's places are relative to
- * the rectangle of its `group`.
+ * Returns the visible parts, a rectangle for each, and the routes. A rectangle's `spine` is the x
+ * at which the flow enters it. A route's coordinates are relative to the rectangle of its `group`.
  */
 function layOut(graph) {
   const visible = graph.visible();
@@ -83,6 +82,7 @@ function routesByGroup(edges) {
   return routes;
 }
 
+/** Lays out a group's children, and returns the group's rectangle with the x of each port. */
 function layOutGroup(group, routes, rectangles, isQuick) {
   const rows = buildRows(group, routes, rectangles);
   orderRows(rows, isQuick);
@@ -111,7 +111,8 @@ function layOutGroup(group, routes, rectangles, isQuick) {
 
 /**
  * Returns the row of each child, counting from 1. A child is as high as it can be, so branches
- * start side by side. But a source, and what it alone leads to, is just above its first use.
+ * start side by side. But a child with no inputs, and any chain that it starts, moves down to just
+ * above its first use.
  */
 function rankChildren(children, routes) {
   const nodes = new Map(
@@ -164,7 +165,7 @@ function buildRows(group, routes, rectangles) {
   return rows;
 }
 
-/** A vertex reaches `left` and `right` from its x, which for a child is at its spine. */
+/** Returns a vertex that extends `left` and `right` of its x. A child's x is at its spine. */
 function newVertex(rank, part, rectangle) {
   const isBox = part !== null && !part.isOpen;
   const { spine = 0, width = 0, height = 0 } = rectangle ?? {};
@@ -191,6 +192,7 @@ function newVertex(rank, part, rectangle) {
   };
 }
 
+/** Adds a segment of a route between two vertices, and returns the lower vertex. */
 function connect(route, upper, lower) {
   const portOf = ({ part, rectangle, left }, side) =>
     part?.isOpen ? rectangle[side].get(route.edge) - left : 0;
@@ -250,7 +252,7 @@ function spreadArrows({ above, rectangle, x }) {
     });
 }
 
-/** Gives each row and vertex its y, and returns the height of them all. */
+/** Gives each row and vertex its y, and returns the total height. */
 function stackRows(rows, header) {
   let top = 0;
   rows.forEach((vertices, rank) => {
@@ -258,7 +260,7 @@ function stackRows(rows, header) {
     const row = { top, bottom: top + height };
     let slant = 0;
     for (const vertex of vertices) {
-      // A box that takes nothing stays near what it feeds, even beside a tall frame.
+      // A box with no inputs stays near what it feeds, even beside a tall frame.
       const isLow = vertex.part && !vertex.above.length && vertex.below.length;
       [vertex.row, vertex.y] = [row, isLow ? row.bottom - vertex.height : top];
       if (vertex.part) {
@@ -269,7 +271,7 @@ function stackRows(rows, header) {
         slant = Math.max(slant, Math.abs(lower.x + lowerPort - vertex.x - upperPort));
       }
     }
-    // An edge that goes far sideways needs more height to be told from its neighbours.
+    // An edge that goes far sideways needs more height to stay distinct from its neighbours.
     const gap = 13 + Math.round(Math.min(2 * Math.sqrt(slant), 120));
     top = row.bottom + (rank < rows.length - 1 ? gap : 0);
   });

@@ -1,4 +1,4 @@
-// Joins the pieces: what a click, a button or a key does to the graph, the view and the panel.
+// This file starts the page, and applies clicks and keys to the graph, the view and the panel.
 
 const ZOOM_STEP = 1.25;
 const PAN_STEP = 80;
@@ -7,7 +7,7 @@ class Page {
   constructor(content) {
     this.graph = new Graph(content);
     this.selected = null;
-    this.hovered = null; // an edge
+    this.hovered = null; // This is the edge under the pointer.
     this.matched = new Set(); // the matches of the search, and the groups around them
     this.found = new Set(); // the matches alone
     this.canvas = byId("canvas");
@@ -22,7 +22,7 @@ class Page {
     );
     this.layOut();
     this.listen();
-    // A notebook may load the page while its cell is hidden, and has no size to start from.
+    // A notebook may load the page while its cell is hidden, so the start waits for a size.
     let hasStarted = false;
     new ResizeObserver(() => {
       if (hasStarted) return this.paint();
@@ -73,7 +73,7 @@ class Page {
     this.painter.paint(this.viewport.view(), scale);
   }
 
-  /** Shows the top of the drawing, or else the first box that the user asked to see. */
+  /** Scrolls to the box `first`, or to the top of the drawing if none is given. */
   start(first) {
     const boxes = this.layout.visible.filter((part) => !part.isOpen);
     const rectangles = boxes.map((box) => this.rectangleOf(box)).sort((a, b) => a.y - b.y);
@@ -83,6 +83,7 @@ class Page {
     else this.viewport.moveTo(0, 0);
   }
 
+  /** Returns the CSS classes that a part or an edge should have now, as {name: isOn}. */
   marksOf(part, edge) {
     const { selected } = this;
     if (part) {
@@ -122,7 +123,7 @@ class Page {
     this.select(part);
   }
 
-  /** Lays out again, keeping a part where it is on the screen, and under `point` if there is one. */
+  /** Lays out again, keeping a part in place on the screen, and under `point` if one is given. */
   layOutAround(part, point) {
     const { x, y, scale } = this.viewport;
     const before = this.rectangleOf(part);
@@ -140,7 +141,7 @@ class Page {
     this.select(group);
   }
 
-  /** Toggles a group without a click on it, when its title may be far out of view. */
+  /** Toggles a group from a key or the panel, when its title may be far out of view. */
   toggleInView(group) {
     this.toggle(group);
     this.bringIntoView(group);
@@ -202,6 +203,7 @@ class Page {
     action();
   }
 
+  /** Returns the function that a key press should run, if there is one. */
   actionOf({ key, shiftKey, target }) {
     const { viewport, search, selected } = this;
     if (key === "Escape") {

@@ -6,7 +6,7 @@
 const MOST_SWEEPS = 8;
 const SWEPT_VERTICES = 3000;
 
-/** With `isQuick`, it takes the first order that it finds. */
+/** Reorders `rows` in place. With `isQuick`, it keeps the order of the first sweep. */
 function orderRows(rows, isQuick) {
   const size = sum(rows.map((row) => row.length));
   const sweeps = isQuick ? 0 : Math.min(MOST_SWEEPS, Math.floor(SWEPT_VERTICES / size));
@@ -20,7 +20,7 @@ function orderRows(rows, isQuick) {
   best.rows.forEach((row, rank) => numberRow((rows[rank] = row)));
 }
 
-/** Returns the best order that some sweeps find, and its crossings if there were any sweeps. */
+/** Returns the best order that the sweeps find, with its crossings unless `sweeps` is 0. */
 function improved(rows, sweeps) {
   rows.forEach(numberRow);
   sweep(rows, "above", upperPlace);
@@ -68,7 +68,7 @@ function sweep(rows, side, placeOf) {
   }
 }
 
-/** Swaps each two neighbours in a row whose segments would then cross less. */
+/** Swaps adjacent vertices wherever that removes crossings, and with `swapsTies` on a tie. */
 function swapNeighbours(row, swapsTies) {
   for (let order = 1; order < row.length; order++) {
     const [left, right] = [row[order - 1], row[order]];
@@ -80,6 +80,7 @@ function swapNeighbours(row, swapsTies) {
   }
 }
 
+/** Returns how often the segments of two vertices cross when they are in this order. */
 function crossingsBetween(left, right) {
   let crossings = 0;
   for (const [side, placeOf] of [

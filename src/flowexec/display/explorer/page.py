@@ -1,4 +1,4 @@
-"""What `Drawing.explore` returns: the page, for a file or for a notebook's cell."""
+"""This module defines `Explorer`, which assembles the page for a file or a notebook's cell."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ _FRAME_STYLE = (
 
 
 class Explorer:
-    """Made by `show().explore()`. A notebook shows it, and `save` writes it as a page."""
+    """An interactive view of a graph, made by `show().explore()`.
+
+    A notebook shows it, and `save` writes it as a page.
+    """
 
     def __init__(self, diagram: Diagram, signature: str) -> None:
         self._diagram, self._signature = diagram, signature
@@ -91,7 +94,9 @@ class Explorer:
 
     @functools.cached_property
     def _packed_content(self) -> str:
-        """The content is compressed as a notebook keeps it, and base64 cannot hold any markup."""
+        """The page's data. It is compressed since notebooks store it, and base64 holds no
+        markup.
+        """
         with collector_paused():
             text = json.dumps(content_of(self._diagram), separators=(",", ":"), allow_nan=False)
         return base64.b64encode(zlib.compress(text.encode())).decode()

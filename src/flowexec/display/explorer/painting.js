@@ -1,4 +1,5 @@
-// Paints a layout as SVG. Only what is in or near the view has elements, so size costs little.
+// This file paints a layout as SVG. Only shapes in or near the view get elements, so a large graph
+// costs little more than a small one.
 
 // Below this scale, text could not be read, so it is left out.
 const SMALLEST_TEXT_SCALE = 0.3;
@@ -9,7 +10,7 @@ class Painter {
   constructor(scene, marksOf) {
     this.scene = scene;
     this.marksOf = marksOf;
-    this.shapeOf = new WeakMap(); // by element
+    this.shapeOf = new WeakMap(); // This maps each element to its shape.
     this.painted = [];
   }
 
@@ -25,7 +26,7 @@ class Painter {
     this.region = null;
   }
 
-  /** Makes sure that all within `view`, a rectangle of the drawing, is painted. */
+  /** Makes sure that everything within `view`, a rectangle of the drawing, is painted. */
   paint(view, scale) {
     const isFar = scale < SMALLEST_TEXT_SCALE;
     const isStale = !this.region || isFar !== this.isFar || this.region.width > 4 * view.width;
@@ -54,7 +55,7 @@ class Painter {
     return shape.element;
   }
 
-  /** Brings the classes of what is painted up to date. */
+  /** Updates the CSS classes of the painted elements. */
   mark() {
     for (const { element, part, route } of this.painted) {
       const marks = this.marksOf(part, route?.edge);
@@ -155,7 +156,7 @@ function keepTitleInView({ part, title, x, width }, view) {
   title.setAttribute("x", 8 + Math.max(Math.min(view.x - x, room), 0));
 }
 
-/** Returns the shape of a route, with bounds that take in its label. */
+/** Returns the shape of a route, with bounds that include its label. */
 function routeShape(route, origin) {
   let [left, top, right, bottom] = [Infinity, Infinity, -Infinity, -Infinity];
   const include = (x, y) => {

@@ -1,4 +1,4 @@
-// The side panel: a part's attrs, weights and shapes, and links to the parts around it.
+// This file fills the side panel with a part's attrs, weights, shapes and neighbours.
 
 const PAGE = 50; // A list starts with this many entries.
 const TENSOR_HEADINGS = { weight: "Weights", in: "Inputs", out: "Outputs" };
@@ -24,7 +24,8 @@ function detailsOf(graph, part, { goTo, toggle }) {
   if (part.children.length) {
     top.push(button({ class: "action" }, [part.isOpen ? "Close" : "Open"], () => toggle(part)));
   }
-  // A box has room for only some of a node's details, but it says more of a group than they do.
+  // A group's caption says more than its details do, so the panel shows both. Of a node's caption,
+  // only the share of the time is new.
   const captions = part.children.length
     ? part.lines
     : part.share === null
@@ -59,7 +60,7 @@ function sortDetails(lines, weightNames) {
         htmlElement("div", { class: "row" }, [htmlElement("b", {}, [type]), piece(name, "faint")]),
       );
     } else if (line.startsWith("node ")) {
-      // In an exported model this name is long, and tells less than all the rest.
+      // In an exported model this name is long and says little, so it comes last.
       sections.set("Node", [piece(line.slice("node ".length), "row")]);
     } else if (attr) {
       rows = ensure(sections, "Attributes", () => []);

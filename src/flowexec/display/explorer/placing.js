@@ -6,6 +6,7 @@ const BOX_GAP = 18;
 const LANE_GAP = 10; // between two edges that run side by side
 const RELAXATIONS = 3;
 
+/** Joins the vertices into columns, packs those leftward, and then relaxes them. */
 function placeRows(rows) {
   markLongestPaths(rows);
   const columns = [];
@@ -72,15 +73,15 @@ function straightSegments(row, lowerCount) {
 /** Returns how much it matters that a segment is straight: most in the middle of a long edge. */
 function straightness({ upper, lower }) {
   const weight = upper.isLane && lower.isLane ? 8 : upper.isLane || lower.isLane ? 1 : 4;
-  // Of several branches the longest is the straight one, so that a stack of blocks does not drift
-  // sideways. If they are as long, it is the middle one.
+  // Of several branches the longest is kept straight, so that a stack of blocks does not drift
+  // sideways. If they are equally long, the middle one is.
   const offCentre = (vertex, segments, end) =>
     Math.abs(vertex.order - (segments[0][end].order + segments.at(-1)[end].order) / 2);
   const distance = offCentre(lower, upper.below, "lower") + offCentre(upper, lower.above, "upper");
   return weight + (lower.isOnLongestPath ? 1 : 0) + 0.5 / (1 + distance);
 }
 
-/** Notes how far apart a row keeps its columns, and where its slanting segments pull them. */
+/** Records the gaps that a row needs between columns, and the pulls of its slanting segments. */
 function constrain(row) {
   row.forEach((vertex, order) => {
     const { column, shift } = vertex;

@@ -31,6 +31,7 @@ function termsOf(query) {
   });
 }
 
+/** Returns how a part best matches a word, or null. A lower `rank` is a better match. */
 function bestHit(part, { text, shape }) {
   const has = (candidate) => candidate.toLowerCase().includes(text);
   const is = (candidate) => candidate.toLowerCase() === text;
@@ -49,7 +50,9 @@ function bestHit(part, { text, shape }) {
   return part.names.some(has) ? { rank: 6, reason: `node ${part.names.find(has)}` } : null;
 }
 
-/** Returns whether a type has whole sizes in a row, so that `3,64` is not found in `[13, 640]`. */
+/**
+ * Returns whether a type contains `sizes` as whole numbers, so `3,64` is not found in `[13, 640]`.
+ */
 function hasSizes(type, sizes) {
   const text = type.toLowerCase().replaceAll(" ", "");
   const joins = (at) => /^\w\w$/.test(text.slice(Math.max(at - 1, 0), at + 1));

@@ -1,4 +1,4 @@
-// Which part of the drawing is in view, and the dragging, wheel and pinching that change it.
+// This file tracks which part of the drawing is in view, and handles drags, the wheel and pinches.
 
 const LARGEST_SCALE = 4;
 const READABLE_SCALE = 0.8;
@@ -10,7 +10,7 @@ function clamp(value, least, most) {
   return Math.min(Math.max(value, least), most);
 }
 
-/** A point p of the drawing is at `p * scale + (x, y)` on the canvas. */
+/** The pan and zoom. A point p of the drawing is at `p * scale + (x, y)` on the canvas. */
 class Viewport {
   constructor(canvas, isEmbedded, onChange) {
     Object.assign(this, { canvas, isEmbedded, onChange, x: 0, y: 0, scale: 1 });
@@ -88,14 +88,14 @@ class Viewport {
     this.include(first);
   }
 
-  /** Puts a rectangle in the middle. Of one that is too large, it shows where the flow enters. */
+  /** Centres a rectangle. If it is too large, the place where the flow enters it is shown. */
   centre({ x, y, width, height, spine }, scale) {
     const middle = width * scale > this.width ? spine : width / 2;
     const top = Math.max((this.height - height * scale) / 2, MARGIN / 2);
     this.moveTo(this.width / 2 - (x + middle) * scale, top - y * scale, scale);
   }
 
-  /** Pans no more than it takes to have a rectangle in view. */
+  /** Pans by the least amount that brings a rectangle into view. */
   include({ x, y, width, height }) {
     const along = (offset, start, length, room) => {
       const toStart = MARGIN - start * this.scale;

@@ -1,4 +1,7 @@
-"""What is laid out. Sizes are given, in whole pixels, and the layout fills in the places."""
+"""This module defines what is laid out.
+
+The caller gives the sizes, in whole pixels, and the layout fills in the positions.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ class Frame:
     height: int = 0
 
     def outwards(self) -> Iterator[Frame]:
+        """Yield this frame and then each frame around it."""
         frame: Frame | None = self
         while frame is not None:
             yield frame
@@ -29,7 +33,7 @@ class Frame:
 
 @dataclass(eq=False)
 class Box:
-    """One that has a `side` is in the top row or the bottom one."""
+    """A rectangle to place. If it has a `side`, it goes in the top row or the bottom row."""
 
     frame: Frame
     width: int
@@ -44,15 +48,15 @@ class Route:
     """The part of a wire that runs down the page (`direction` is 1), or up it (-1)."""
 
     direction: int
-    label: Point = (0, 0)  # its top left corner
-    # Each leaves its first point and reaches its second vertically.
+    label: Point = (0, 0)  # This is the label's top left corner.
+    # Each stroke leaves its first point and reaches its second point vertically.
     strokes: list[tuple[Point, Point]] = field(default_factory=list)
     tips: list[Point] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Wire:
-    """It leaves `source`, passes its label, and branches to any number of `targets`."""
+    """A line that leaves `source`, passes its label, and branches to any number of `targets`."""
 
     source: Box
     targets: list[Box]

@@ -1,7 +1,8 @@
-"""A figure as upright pieces in rows. Rows of boxes alternate with rows of labels.
+"""This module cuts a figure into upright pieces in rows. Rows of boxes and of labels alternate.
 
-A wire is a *stem*, which bears its label, in the row next to its source; and if it goes further, a
-straight *lane* that all its far targets share. It bends only between rows, where there is no text.
+A wire starts with a *stem*, which bears its label, in the row next to its source. If it goes
+further, it continues as a straight *lane* that all its distant targets share. It bends only between
+rows, where there is no text.
 """
 
 from __future__ import annotations
@@ -16,7 +17,10 @@ LABEL_GAP = 6
 
 @dataclass(eq=False)
 class Piece:
-    """It fills rows `first` to `last`, and reaches `left` and `right` of its `x`."""
+    """A box, a stem or a lane.
+
+    It occupies the rows `first` to `last`, and extends `left` and `right` of its `x`.
+    """
 
     frame: Frame
     first: int
@@ -31,7 +35,12 @@ class Piece:
 
 @dataclass(eq=False)
 class Bend:
-    """From `upper`, in `row`, to `lower`, in the next. The ports are offsets from their `x`."""
+    """The part of a wire between the piece `upper`, in `row`, and the piece `lower`, in the next
+    row.
+
+    The ports are offsets from each piece's `x`. The stiffer a bend is, the more the layout tries to
+    make it vertical.
+    """
 
     upper: Piece
     lower: Piece
@@ -74,6 +83,7 @@ def make_grid(figure: Figure, layers: dict[Box, int]) -> Grid:
 
 
 def _add_route(grid: Grid, wire: Wire, source: Piece, targets: list[Piece], step: int) -> None:
+    """Add the stem, lane and bends that lead to `targets`. `step` is 1 downward and -1 upward."""
     route, row = Route(step), source.first + step
     wire.routes.append(route)
 
@@ -101,7 +111,9 @@ def _add_route(grid: Grid, wire: Wire, source: Piece, targets: list[Piece], step
 
 
 def _stiffen_chains(bends: list[Bend]) -> None:
-    """A wire that neither branches nor meets another has no reason to bend."""
+    """Stiffen the bends where a wire neither branches nor meets another, so that it runs
+    straight.
+    """
     below = Counter((bend.upper, bend.row) for bend in bends)
     above = Counter((bend.lower, bend.row) for bend in bends)
     for bend in bends:

@@ -1,4 +1,4 @@
-"""Which layer each box is in."""
+"""This module assigns each box to a layer."""
 
 from __future__ import annotations
 
@@ -7,29 +7,36 @@ from collections.abc import Collection, Iterator
 import networkx as nx
 
 from flowexec.display.layout.figure import Box, Figure
-from flowexec.display.layout.solver import Line
+from flowexec.display.layout.solver import LineSolver
 
 
-def knots(links: Collection[tuple[int, int]]) -> Iterator[set[int]]:
-    """The largest sets whose members all lead to each other."""
+def strong_components(links: Collection[tuple[int, int]]) -> Iterator[set[int]]:
+    """Return the strongly connected components of the directed graph whose edges are `links`."""
     graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_edges_from(links)  # Given to the constructor, they make it try to import pandas.
+    # Passing the edges to the constructor would make networkx try to import pandas.
+    graph.add_edges_from(links)
     return nx.strongly_connected_components(graph)
 
 
 def without_cycles(links: Collection[tuple[int, int]]) -> list[tuple[int, int]]:
-    """`links`, with those turned round that lie on a cycle and lead to a lower number."""
+    """Return `links`, reversing each one that lies on a cycle and leads to a lower number."""
     if all(a < b for a, b in links):
         return list(links)
-    knot_of = {member: index for index, knot in enumerate(knots(links)) for member in knot}
-    return [(b, a) if a > b and knot_of[a] == knot_of[b] else (a, b) for a, b in links]
+    component_of = {
+        member: index
+        for index, component in enumerate(strong_components(links))
+        for member in component
+    }
+    return [(b, a) if a > b and component_of[a] == component_of[b] else (a, b) for a, b in links]
 
 
 def assign_layers(figure: Figure) -> dict[Box, int]:
-    """Layers from 0, that make the wires and the frames as short as they can be."""
+    """Return each box's layer, counted from 0, so that wires and frames are as short as
+    possible.
+    """
     number = {box: index for index, box in enumerate(figure.boxes)}
     links = [(number[wire.source], number[box]) for wire in figure.wires for box in wire.targets]
-    line = Line()
+    line = LineSolver()
     for upper, lower in dict.fromkeys(without_cycles(links)):
         line.keep_apart(upper, lower, 1)
         line.pull(upper, lower, 2)
@@ -41,7 +48,8 @@ def assign_layers(figure: Figure) -> dict[Box, int]:
     for box, index in number.items():
         line.keep_apart((box.frame, "top"), index, 0)
         line.keep_apart(index, (box.frame, "bottom"), 0)
-    # The boxes of a side have their row to themselves, so that no frame reaches into it.
+    # Boxes that are pinned to the top or bottom have that row alone, so that no frame reaches into
+    # it.
     sides = {box.side for box in figure.boxes}
     for box, index in number.items():
         if box.side == "top":

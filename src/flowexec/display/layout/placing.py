@@ -1,4 +1,4 @@
-"""From ordered rows to pixels."""
+"""This module runs the stages of the layout, and turns the ordered rows into pixels."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from flowexec.display.layout.figure import Figure, Frame
 from flowexec.display.layout.grid import LABEL_GAP, Bend, Grid, Piece, make_grid
 from flowexec.display.layout.layers import assign_layers
 from flowexec.display.layout.ordering import Row, Wall, order_rows
-from flowexec.display.layout.solver import Line
+from flowexec.display.layout.solver import LineSolver
 
 TITLE_HEIGHT = 20
 ARROW_LENGTH = 6
@@ -22,7 +22,11 @@ _LOWEST_BEND, _HIGHEST_BEND = 4, 44
 
 
 class _Band(NamedTuple):
-    """A row's heights. Wires run straight from `entry` to `exit`, past the ends of frames."""
+    """The y coordinates of a row.
+
+    Boxes lie between `top` and `bottom`. Wires run straight from `entry` to `exit`, which takes
+    them past the edges of frames.
+    """
 
     entry: int
     top: int
@@ -31,6 +35,7 @@ class _Band(NamedTuple):
 
 
 def lay_out(figure: Figure) -> None:
+    """Fill in the positions of a figure's boxes and frames, and the routes of its wires."""
     if not figure.boxes:
         return
     grid = make_grid(figure, assign_layers(figure))
@@ -43,7 +48,9 @@ def lay_out(figure: Figure) -> None:
 
 
 def _spread_ports(grid: Grid, rows: list[Row]) -> None:
-    """The wires on one side of a box meet it apart and in order, the stiffest in the middle."""
+    """Space out the wires that meet each side of a box, in order, with the stiffest in the
+    middle.
+    """
     places = [{item: place for place, item in enumerate(row)} for row in rows]
     sides: dict[tuple[Piece, bool], list[Bend]] = defaultdict(list)
     for bend in grid.bends:
@@ -65,7 +72,10 @@ def _spread_ports(grid: Grid, rows: list[Row]) -> None:
 
 
 def _place_across(grid: Grid, rows: list[Row]) -> None:
-    line = Line()
+    """Give each piece and frame its x, keeping the order of the rows and straightening the
+    wires.
+    """
+    line = LineSolver()
     for row in rows:
         for a, b in itertools.pairwise(row):
             line.keep_apart(a, b, _distance(a, b, grid.page))
@@ -86,6 +96,7 @@ def _place_across(grid: Grid, rows: list[Row]) -> None:
 
 
 def _distance(a: Piece | Wall, b: Piece | Wall, page: Frame) -> int:
+    """Return the least distance between the x coordinates of two neighbours in a row."""
     reach = (a.right if isinstance(a, Piece) else 0) + (b.left if isinstance(b, Piece) else 0)
     if isinstance(a, Wall) and a.is_left:
         return reach + _PADDING * (a.frame is not page)
@@ -95,7 +106,8 @@ def _distance(a: Piece | Wall, b: Piece | Wall, page: Frame) -> int:
 
 
 def _place_down(grid: Grid, rows: list[Row]) -> list[_Band]:
-    # How far above its first row, and below its last, each frame reaches.
+    """Give each frame its y and height, and return the y coordinates of each row."""
+    # These say how far each frame extends above its first row and below its last.
     above, below = dict.fromkeys(grid.spans, 0), dict.fromkeys(grid.spans, 0)
     for frame, span in grid.spans.items():
         around = [outer for outer in frame.outwards() if outer is not grid.page]
@@ -125,6 +137,7 @@ def _place_down(grid: Grid, rows: list[Row]) -> list[_Band]:
 
 
 def _draw_pieces(grid: Grid, bands: list[_Band]) -> None:
+    """Position each box and label, and add the vertical strokes of stems and lanes."""
     for piece in grid.pieces:
         first, last = bands[piece.first], bands[piece.last]
         top = (first.top + first.bottom - piece.height) // 2
@@ -140,6 +153,7 @@ def _draw_pieces(grid: Grid, bands: list[_Band]) -> None:
 
 
 def _draw_bends(grid: Grid, bands: list[_Band]) -> None:
+    """Add the strokes between rows, and the tips of the arrows that end at boxes."""
     for bend in grid.bends:
         start = bend.upper.x + bend.upper_port, bands[bend.row].exit
         end = bend.lower.x + bend.lower_port, bands[bend.row + 1].entry

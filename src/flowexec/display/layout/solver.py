@@ -1,4 +1,4 @@
-"""Points on a line, kept apart by some rules and pulled together by others."""
+"""This module places points on a line, given least gaps between them and preferred offsets."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Hashable, Iterable, Mapping
 import networkx as nx
 
 
-class Line:
-    """Minimises the weighted sum of the pulls' errors, which is the dual of a cheapest flow.
+class LineSolver:
+    """A solver that minimises the weighted sum of the pulls' errors, subject to the gaps.
 
-    The best solutions are the same whichever cheapest flow is found, so the result does not depend
-    on the version of networkx.
+    That problem is the dual of a minimum-cost flow. The set of optimal solutions is the same
+    whichever such flow is found, so the result does not depend on the version of networkx.
     """
 
     def __init__(self) -> None:
@@ -20,17 +20,18 @@ class Line:
         self._pulls: list[tuple[int, int, int, int]] = []
 
     def keep_apart(self, before: Hashable, after: Hashable, gap: int) -> None:
+        """Require `after` to be at least `gap` beyond `before`."""
         pair = self._number(before), self._number(after)
         self._gaps[pair] = max(gap, self._gaps.get(pair, gap))
 
     def pull(self, a: Hashable, b: Hashable, weight: int, offset: int = 0) -> None:
-        """Ask for `b` to be at `a + offset`."""
+        """Ask for `b` to be at `a + offset`. Each unit of error costs `weight`."""
         self._pulls.append((self._number(a), self._number(b), offset, weight))
 
     def solve(self, origin: Hashable) -> dict[Hashable, tuple[int, int]]:
-        """The least and the greatest place of each point among the best solutions.
+        """Return each point's least and greatest position in an optimal solution, from `origin`.
 
-        All the least together are a best solution, and so are all the greatest.
+        The least positions together form an optimal solution, and so do the greatest.
         """
         arcs: nx.MultiDiGraph[int] = nx.MultiDiGraph()
         for u, v, offset, weight in self._pulls:

@@ -1,6 +1,7 @@
-"""Where an unknown size was lost and how to pin it, in words.
+"""This module says in words where an unknown size was lost, and how to pin it.
 
-Nobody can edit a node of a model's file. So advice for one is about the model's inputs or results.
+Users cannot edit the nodes of a model's file, so advice for those is about the model's inputs or
+results.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _RESULT_NAME = re.compile(r".*/result(_\d+)?")
 
 
 class Adviser:
-    """Explains the unknown sizes of one tensor."""
+    """The source of explanations for the unknown sizes of one tensor."""
 
     def __init__(self, tensor: Tensor, lineage: Lineage) -> None:
         self._graph, self._lineage = tensor.graph, lineage
@@ -49,7 +50,8 @@ class Adviser:
         firsts = [loss for loss in losses if not loss.is_repeat]
         is_in_model = any(self._is_in_file(loss.slot.tensor.node) for loss in losses)
         if found := self._search.find(target, {x.slot for x in firsts}, may_rename=is_in_model):
-            # Whatever seemed to lose a size that names settle never had it in the first place.
+            # If naming the inputs' sizes is enough, the size was never known, so the inputs are
+            # reported as the loss.
             inputs = {slot.tensor: Loss(slot) for slot in found.unknown}
             yield from self._listed([*inputs.values()] or firsts)
             shapes = {x: _written(shape, x.shape) for x, shape in found.shapes.items()}
@@ -60,13 +62,15 @@ class Adviser:
         theirs = [loss for loss in firsts if loss not in own]
         repeats = [] if theirs else self._real_repeats(target, own, losses)
         blocked = [loss for loss in repeats if self._is_in_file(loss.slot.tensor.node)]
-        yield from self._listed(own + [x for x in repeats if x not in blocked], with_cures=True)
+        yield from self._listed(own + [x for x in repeats if x not in blocked], with_fixes=True)
         if theirs or blocked:
             yield from self._listed(theirs or blocked)
             yield f"  {self._pin_result(target, (theirs or blocked)[0])}"
 
     def _real_repeats(self, target: Slot, firsts: list[Loss], losses: list[Loss]) -> list[Loss]:
-        """Return the places where the size would still be lost, once those before are pinned."""
+        """Return the places where the size would be lost again after the earlier losses are
+        pinned.
+        """
         pins: dict[Tensor, Shape] = {}
         found: list[Loss] = []
         latest = firsts
@@ -82,7 +86,10 @@ class Adviser:
             found += latest
         return found
 
-    def _listed(self, losses: list[Loss], with_cures: bool = False) -> Iterator[str]:
+    def _listed(self, losses: list[Loss], with_fixes: bool = False) -> Iterator[str]:
+        """Yield lines for the first few losses: where each is, why, and optionally how to fix
+        it.
+        """
         for loss in losses[:_MOST_LOSSES]:
             node = loss.slot.tensor.node
             if is_parameter(node):
@@ -93,12 +100,13 @@ class Adviser:
                 yield f"lost at {named(node)}: {self._reason(loss)}"
             if not self._is_in_file(node):
                 yield f"  created at {node.source}"
-            if with_cures:
-                yield f"  to pin it, {self._cure(loss.slot)}"
+            if with_fixes:
+                yield f"  to pin it, {self._fix(loss.slot)}"
         if len(losses) > _MOST_LOSSES:
             yield f"and at {w.counted(len(losses) - _MOST_LOSSES, 'more place')}"
 
     def _reason(self, loss: Loss) -> str:
+        """Say why the size is unknown at `loss`."""
         slot, node = loss.slot, loss.slot.tensor.node
         if loss.value is not None:
             source = loss.value.tensor.node
@@ -131,17 +139,18 @@ class Adviser:
             return f"it depends on the value of {names}, which inference does not know"
         return f"the op does not tell it from {_inputs(node)}"
 
-    def _cure(self, slot: Slot) -> str:
+    def _fix(self, slot: Slot) -> str:
+        """Say how to pin a slot whose node the user can change."""
         tensor, node, shape = slot.tensor, slot.tensor.node, self._pinned(slot)
         if is_parameter(node) and self._lineage.holder_of(node.graph):
             return f"give that variable the shape {shape} in shape_invariants"
         if _is_input(node) or node._def.obstacle is not None:
             return self._give({tensor: shape})
-        cure = f"use fx.ensure_shape(t, {shape}) in place of t, the tensor {tensor.name!r}"
-        return cure + "; or declare the shape in the op's outputs" * _declares_nothing(node)
+        fix = f"use fx.ensure_shape(t, {shape}) in place of t, the tensor {tensor.name!r}"
+        return fix + "; or declare the shape in the op's outputs" * _declares_nothing(node)
 
     def _give(self, shapes: dict[Tensor, str]) -> str:
-        """Say how to give tensors these shapes, by the way that each came into the graph."""
+        """Say how to give tensors these shapes, which depends on how each came into the graph."""
         loaded = {x: shape for x, shape in shapes.items() if x in self._model_inputs}
         rest = {x: shape for x, shape in shapes.items() if x not in loaded}
         imported = {x: shape for x, shape in rest.items() if self._is_in_file(x.node)}
@@ -165,6 +174,7 @@ class Adviser:
         return ", and ".join(ways)
 
     def _pin_result(self, target: Slot, loss: Loss) -> str:
+        """Say how to pin a size that is lost inside a model, by an `ensure_shape` on its result."""
         if isinstance(self._graph, Subgraph):
             return "it lies inside a model; explain a result of the node that holds this subgraph"
         start = "no shape of an input settles it; to pin it, use fx.ensure_shape"
@@ -184,6 +194,7 @@ class Adviser:
         return node._origin is not None or node in self._loaded
 
     def _is_result(self, node: Node) -> bool:
+        """Return whether a node is in a model's file, or passes on the result of a call to one."""
         is_returned = node.op == "Identity" and _RESULT_NAME.fullmatch(node.name)
         return self._is_in_file(node.inputs[0].node if is_returned else node)
 
@@ -194,12 +205,12 @@ class Adviser:
 
     @functools.cached_property
     def _may_have_prefix(self) -> bool:
-        """Whether an import's nodes may be named otherwise than in their file."""
+        """Whether the imported nodes may have a name prefix that they lack in their file."""
         return all("/" in x.name for x in self._graph.nodes if x._origin is not None)
 
     @functools.cached_property
     def _new_names(self) -> Iterator[str]:
-        """One name is one size in a step, so these are new to the graph."""
+        """Size names that the graph does not use. Reusing a name would declare two sizes equal."""
         taken = {x for node in self._graph.nodes for y in node.outputs for x in y.shape.names}
         return (x for i in itertools.count() if (x := f"size{i or ''}") not in taken)
 
@@ -209,7 +220,9 @@ class Adviser:
         return self._names[slot]
 
     def _pinned(self, slot: Slot, keeps_names: bool = True) -> str:
-        """Return the shape of its tensor as a user would write it, with a new name in its place."""
+        """Return the shape of a slot's tensor as a user would write it, with a new name in the
+        slot.
+        """
         if (shape := slot.tensor.shape).dims is None:
             return _ANY_SHAPE
         sizes = [x if keeps_names or isinstance(x, int) else None for x in shape]
@@ -218,7 +231,9 @@ class Adviser:
 
 
 def _written(shape: Shape, before: Shape) -> str:
-    """Return a shape as Python. A rank or a number that was only tried is left to the user."""
+    """Return a shape as Python source, with a blank for each rank or number that was only a
+    trial.
+    """
     if before.dims is None:
         return _ANY_SHAPE
 

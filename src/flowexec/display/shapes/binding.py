@@ -1,4 +1,4 @@
-"""A graph's shapes, once its named dimensions have sizes."""
+"""This module infers a graph's shapes again, with numbers given for its symbolic sizes."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from flowexec.graph.tensor import Tensor
 def bound_shapes(
     graph: Graph, sizes: Mapping[str, object], needed: Collection[Node]
 ) -> dict[Tensor, Shape]:
-    """Return every tensor's shape. Sizes that a `needed` node cannot take are refused.
+    """Return every tensor's shape, and raise if a `needed` node cannot take the given sizes.
 
-    Inference runs again, since numbers tell more than names: `[n] + [m]` is `[?]`.
+    Substitution is not enough, since inference learns more from numbers: `[n] + [m]` is `[?]`.
     """
     if not sizes:
         return {x: x.shape for node in all_nodes(graph) for x in node.outputs}
@@ -33,6 +33,9 @@ def bound_shapes(
 
 
 def _checked(graph: Graph, sizes: Mapping[str, object]) -> dict[str, d.Dim]:
+    """Return `sizes` as ints, and raise for a name that the graph lacks or a value that is no
+    size.
+    """
     tensors = [x for node in all_nodes(graph) for x in node.outputs]
     names = sorted({name for x in tensors for name in x.shape.names})
     checked: dict[str, d.Dim] = {}
@@ -51,6 +54,8 @@ def _checked(graph: Graph, sizes: Mapping[str, object]) -> dict[str, d.Dim]:
 
 
 class _Binder:
+    """One pass of inference with given sizes, which collects each tensor's facts in `known`."""
+
     def __init__(self, sizes: Mapping[str, d.Dim], needed: Collection[Node]) -> None:
         self._needed = needed
         self._given = ", ".join(f"{name}={size}" for name, size in sizes.items())
@@ -58,11 +63,14 @@ class _Binder:
         self.known: dict[Tensor, Facts] = {}
 
     def infer(self, graph: Graph, is_sure_to_run: bool) -> None:
+        """Infer the nodes of a graph and its subgraphs. Errors count only if it
+        `is_sure_to_run`.
+        """
         # What `ensure_shape` says of its result holds of its input too.
         pins = {x.inputs[0]: x.outputs[0].shape for x in graph.nodes if x.op == "EnsureShape"}
         for node in graph.nodes:
             if node.outputs and node.outputs[0] in self.known:
-                continue  # A parameter.
+                continue  # This is a parameter, which has its facts from the holder.
             try:
                 self._infer_node(node, pins)
             except OpError as error:
@@ -70,11 +78,11 @@ class _Binder:
                     reason = InvalidArgumentError(f"with {self._given}, {error}")
                     raise node_error(node, reason, "build") from None
                 self.known.update((x, x._facts) for x in node.outputs)
-            if is_sure_to_run:  # In a subgraph, a name may have a new size each time round.
+            if is_sure_to_run:  # In a subgraph, a name may have another size in each iteration.
                 self._learn_names(node)
             for subgraph in subgraphs(node):
                 arguments = traits.arguments(node, subgraph)
-                # A step by itself makes a batch of its own rows.
+                # A step that runs alone makes a batch of just its own rows.
                 is_batch = node.op == "Batched"
                 for index in range(len(arguments)) if is_batch else traits.passed_on(node):
                     self.known[subgraph.inputs[index]] = self.known[arguments[index]]
@@ -93,7 +101,7 @@ class _Binder:
             self.known[tensor] = Facts(dtype, shape, value, items)
 
     def _learn_names(self, node: Node) -> None:
-        """A name that nobody gave a size may follow from those that were."""
+        """Record the sizes of any further names that follow from the given sizes."""
         for x in node.outputs:
             for dim, size in zip(x.shape.dims or (), self.known[x].shape.dims or (), strict=False):
                 if isinstance(size, int) and str(dim) in x.shape.names:

@@ -1,4 +1,4 @@
-"""Finding shapes for a graph's inputs that would make an unknown size known."""
+"""This module searches for shapes of a graph's inputs that would make an unknown size known."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from flowexec.graph.endpoints import INPUT_OPS
 from flowexec.graph.subgraph import Subgraph, nodes_needed_by
 from flowexec.graph.tensor import Tensor
 
-# A size that most strides divide, and a small one.
+# These are the sizes to try: one that most strides divide, and a small one.
 _NUMBERS = 840, 2
 _RANK_ORDERS = (0, 1, 2, 3, 4, 5), (2, 1, 3, 4, 5, 0)
-# Each change that is left out costs an inference, so with more than this all of them are advised.
+# Testing whether a change is needed costs one inference, so with more changes than this, all are
+# advised.
 _MOST_TRIALS = 48
 
 # An open size of the inputs is a name, or an unknown size or rank.
@@ -25,9 +26,10 @@ _Changes: TypeAlias = dict[_Open, d.Dim | Shape]
 
 
 class Declaration(NamedTuple):
-    """The inputs' `shapes` that settle a size, and what it takes.
+    """Shapes for the inputs that would make a size known.
 
-    That is "names" for the `unknown` slots, one name for sizes that are "equal", or "numbers".
+    `needs` says what they change: "names" gives names to the `unknown` slots, "equal" gives several
+    sizes one name, and "numbers" replaces sizes by numbers.
     """
 
     needs: Literal["names", "equal", "numbers"]
@@ -36,7 +38,10 @@ class Declaration(NamedTuple):
 
 
 class InputSearch:
-    """Tries shapes for the inputs that a tensor depends on. `name_for` gives a slot a new name."""
+    """A search over shapes for the inputs that a tensor depends on.
+
+    `name_for` gives a slot a new name that a user can write.
+    """
 
     def __init__(self, tensor: Tensor, name_for: Callable[[Slot], str]) -> None:
         self._nodes = nodes_needed_by([tensor], [], set())
@@ -47,7 +52,7 @@ class InputSearch:
         self._trials: dict[object, Trial] = {}
 
     def trial(self, shapes: Mapping[Tensor, Shape]) -> Trial:
-        """Return what would be known if any tensors had these shapes."""
+        """Return what would be known if the given tensors had these shapes."""
         key = tuple((id(x), shape.dims) for x, shape in shapes.items())
         if key not in self._trials:
             self._trials[key] = Trial(self._nodes, shapes)
@@ -56,28 +61,32 @@ class InputSearch:
     def find(
         self, target: Slot, suspects: Container[object], may_rename: bool
     ) -> Declaration | None:
-        """Return the least that settles `target`. Only with `may_rename` can known sizes change.
+        """Return the smallest change that makes `target` known, or None if none is found.
 
-        The `suspects` are tried alone first, which saves most of the trials.
+        Sizes that already have names are changed only with `may_rename`. The `suspects` are tried
+        alone first, which saves most of the trials.
         """
         for named in self._namings():
             likely = {size: new for size, new in named.items() if size in suspects}
-            if self._settles(target, likely):
+            if self._determines(target, likely):
                 return self._declaration("names", self._fewest(target, likely, {}))
-            if self._settles(target, named):
+            if self._determines(target, named):
                 return self._declaration("names", self._fewest(target, named, {}))
             equal = self._equal(named, may_rename)
-            if self._settles(target, named | equal):
+            if self._determines(target, named | equal):
                 named |= self._fewest(target, equal, named)
                 return self._declaration("equal", self._fewest(target, named, {}))
             for number in _NUMBERS if may_rename else ():
                 numbers: _Changes = {size: number for _, size in self._open_sizes()}
-                if self._settles(target, named | numbers):
+                if self._determines(target, named | numbers):
                     named |= self._fewest(target, numbers, named)
                     return self._declaration("numbers", self._fewest(target, named, {}))
         return None
 
     def _open_sizes(self) -> Iterator[tuple[Slot, _Open]]:
+        """Yield each axis of the inputs that is unknown or a plain name, with its key in
+        `_Changes`.
+        """
         for slot in self._slots:
             if slot.kind == "axis" and slot.size is None:
                 yield slot, slot
@@ -102,7 +111,7 @@ class InputSearch:
         """Return the changes that give all the open sizes of each axis one name."""
         firsts: dict[int, d.Dim | Shape] = {}
         changes: _Changes = {}
-        # Those that have names come first, so that one of their names is the one that is kept.
+        # Named sizes come first, so that an existing name is the one that is kept.
         for slot, size in sorted(self._open_sizes(), key=lambda pair: pair[0].size is None):
             first = firsts.setdefault(slot.index, own := named.get(size, slot.size))
             if first != own and (may_rename or slot.size is None):
@@ -110,13 +119,14 @@ class InputSearch:
         return changes
 
     def _fewest(self, target: Slot, changes: _Changes, others: _Changes) -> _Changes:
+        """Drop each of `changes` that `target` does not need, given that `others` are also made."""
         for size in list(changes) if len(changes) <= _MOST_TRIALS else ():
             rest = {key: value for key, value in changes.items() if key != size}
-            if self._settles(target, others | rest):
+            if self._determines(target, others | rest):
                 changes = rest
         return changes
 
-    def _settles(self, target: Slot, changes: _Changes) -> bool:
+    def _determines(self, target: Slot, changes: _Changes) -> bool:
         return bool(changes) and self.trial(self._shapes(changes)).knows(target)
 
     def _shapes(self, changes: _Changes) -> dict[Tensor, Shape]:
@@ -134,7 +144,9 @@ class InputSearch:
     def _declaration(
         self, needs: Literal["names", "equal", "numbers"], changes: _Changes
     ) -> Declaration:
-        """Put names that a user can write in the place of those that were tried."""
+        """Return `changes` as a declaration, with names that a user can write for the trial
+        names.
+        """
         unknown = [size for size in changes if isinstance(size, Slot)]
         names: dict[d.Dim, d.Dim] = {}
         for slot in unknown:
@@ -144,14 +156,17 @@ class InputSearch:
                     names[size] = d.named(self._name_for(slot))
                 changes[slot] = names[size]
         shapes = self._shapes(changes)
-        # A loader would make up another name for an input that is to share its present one.
+        # An input whose name is to be shared is listed too, or a loader would generate another name
+        # for it.
         shared = {str(size) for size in changes.values()}
         kept = {x: x.shape for x in self._inputs if not shared.isdisjoint(x.shape.names)}
         return Declaration(needs, kept | shapes, unknown)
 
 
 def _changed(shape: Shape, sizes: Sequence[d.Dim | Shape], renamed: Mapping[str, d.Dim]) -> Shape:
-    """Return `shape` with `sizes` for those of its slots that are unknown, and names replaced."""
+    """Return `shape` with its unknown slots filled from `sizes`, and the `renamed` names
+    replaced.
+    """
     if shape.dims is None:
         return sizes[0] if isinstance(sizes[0], Shape) else shape
     pairs = zip(shape, [x for x in sizes if not isinstance(x, Shape)], strict=True)

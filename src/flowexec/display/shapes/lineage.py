@@ -1,4 +1,6 @@
-"""Following a size back through a graph and its subgraphs, to where it starts or is lost."""
+"""This module follows a size back through a graph and its subgraphs to where it starts or is
+lost.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flowexec.display import traits
-from flowexec.display.shapes.probing import Probe, Step
+from flowexec.display.shapes.probing import Dependence, Probe
 from flowexec.display.shapes.slots import Slot, element_slots, shape_slots
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -17,16 +19,21 @@ from flowexec.graph.subgraph import Subgraph, subgraphs
 
 @dataclass
 class Derivation:
-    """A known size is copied along `path`. At its end it starts, or is computed from `starts`."""
+    """Where a known size comes from.
+
+    The size is copied along `path`. It originates in the last slot, or is computed there from
+    `starts`.
+    """
 
     path: list[Slot]
     starts: list[Slot] = field(default_factory=list)
 
 
 class Loss(NamedTuple):
-    """`slot` is unknown, because of the `value` that it is read from if that is given.
+    """A place where a size becomes unknown.
 
-    A loss `is_repeat` if the size is unknown on its way in too, and a name would not get through.
+    If the size is read from a tensor's unknown value, `value` is that element. `is_repeat` means
+    that the size was already unknown in the node's inputs, and that naming it there would not help.
     """
 
     slot: Slot
@@ -35,18 +42,23 @@ class Loss(NamedTuple):
 
 
 class Lineage:
+    """A walker that follows sizes backward, and caches what it learns about each node."""
+
     def __init__(self) -> None:
-        # The walk goes to and fro, but keeps to a few nodes at a time.
+        # The walk revisits nodes, but works on only a few at a time.
         self.probe = functools.lru_cache(maxsize=4096)(Probe)
         self._holders: dict[Graph, Node] = {}
 
     def origin(self, slot: Slot) -> Derivation:
+        """Return where the known size in `slot` comes from."""
         origin = Derivation([slot])
-        while (step := self._step(origin.path[-1])).how == "copied" and step.sources:
-            origin.path.append(step.sources[0])
-        pending, seen = deque(step.sources), set(step.sources)
+        while (
+            dependence := self._dependence(origin.path[-1])
+        ).how == "copied" and dependence.sources:
+            origin.path.append(dependence.sources[0])
+        pending, seen = deque(dependence.sources), set(dependence.sources)
         while pending:
-            sources = self._step(slot := pending.popleft()).sources
+            sources = self._dependence(slot := pending.popleft()).sources
             if not sources:
                 origin.starts.append(slot)
             pending += [source for source in sources if source not in seen]
@@ -54,15 +66,18 @@ class Lineage:
         return origin
 
     def losses(self, slot: Slot) -> list[Loss]:
-        """The first losses, then the repeats in the order in which the size would meet them."""
+        """Return where an unknown size is first lost, and then its repeated losses in flow
+        order.
+        """
         firsts: dict[Slot, Loss] = {}
         repeats: list[Loss] = []
-        # Each with the slot of a shape that it is on the way to, since a value has no size to pin.
+        # Each slot is paired with the shape slot that it feeds, since an element has no size to
+        # pin.
         pending, seen = deque([(slot, slot)]), {slot}
         while pending:
             slot, shape_slot = pending.popleft()
             shape_slot = shape_slot if slot.kind == "element" else slot
-            how, sources = self._step(slot)
+            how, sources = self._dependence(slot)
             if not sources:
                 value = slot if slot.kind == "element" else None
                 firsts.setdefault(shape_slot, Loss(shape_slot, value))
@@ -76,7 +91,7 @@ class Lineage:
         """Return the slots by which an unknown size leads back from `slot` to `lost`."""
         pending, readers = deque([slot]), {slot: slot}
         while lost not in readers:
-            for source in self._step(reader := pending.popleft()).sources:
+            for source in self._dependence(reader := pending.popleft()).sources:
                 if source not in readers:
                     readers[source] = reader
                     pending.append(source)
@@ -86,10 +101,13 @@ class Lineage:
         return path[::-1]
 
     def holder_of(self, graph: Graph) -> Node | None:
-        """The node that holds a subgraph, if the walk came in through it."""
+        """Return the node that holds a subgraph, or None unless the walk entered it through that
+        node.
+        """
         return self._holders.get(graph)
 
-    def _step(self, slot: Slot) -> Step:
+    def _dependence(self, slot: Slot) -> Dependence:
+        """Return the slots that `slot` directly depends on, crossing into and out of subgraphs."""
         node = slot.tensor.node
         if node._def.function_attrs:
             self._holders.update(dict.fromkeys(subgraphs(node), node))
@@ -104,10 +122,12 @@ class Lineage:
             sources = [source]
         else:
             return self.probe(node).known(slot)
-        return Step("copied", [source for source in sources if _agrees(source, slot)])
+        return Dependence("copied", [source for source in sources if _agrees(source, slot)])
 
     def _put_in_list(self, slot: Slot) -> Slot | None:
-        """Return the nearest slot of that size among what made the list that a node reads."""
+        """Return the nearest slot of the same size among the tensors that built a node's
+        TensorList.
+        """
         pending, seen = deque([slot.tensor]), {slot.tensor}
         while pending:
             node = (tensor := pending.popleft()).node
@@ -131,6 +151,9 @@ class Lineage:
         return None
 
     def _out_of_subgraph(self, slot: Slot) -> list[Slot]:
+        """Return the slot outside a subgraph that a parameter's slot gets its size from, in a
+        list.
+        """
         parameter, graph = slot.tensor, slot.tensor.graph
         if not isinstance(graph, Subgraph):
             return []
@@ -147,6 +170,7 @@ class Lineage:
 
 
 def _into_subgraphs(slot: Slot) -> list[Slot]:
+    """Return the slots that a slot of a holder's output gets its size from."""
     node, index = slot.tensor.node, slot.tensor.index
     if slot.kind == "element":
         return []
@@ -160,6 +184,9 @@ def _into_subgraphs(slot: Slot) -> list[Slot]:
 
 
 def _agrees(source: Slot, slot: Slot) -> bool:
-    """An imported loop's variable may start with another rank than it is declared with."""
+    """Return whether `source` exists and has the size of `slot`.
+
+    An imported loop's variable may start with another rank than it is declared with.
+    """
     is_there = source.kind != "axis" or source.index < len(source.tensor.shape)
     return is_there and source.size == slot.size

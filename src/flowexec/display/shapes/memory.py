@@ -1,4 +1,4 @@
-"""An estimate of the most memory that a step holds at once, if it runs its nodes in order."""
+"""This module estimates the peak memory of a step that runs its nodes in order."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ class Peak(NamedTuple):
 
 
 class Memory:
-    """`peak` counts the feeds and all that is computed, but not `constants`, nor `left_out`."""
+    """An estimate of a step's memory.
+
+    `peak` counts the feeds and everything computed. It excludes `constants`, which is their total
+    size, and the tensors in `left_out`, whose sizes are unknown.
+    """
 
     def __init__(
         self,
@@ -33,12 +37,16 @@ class Memory:
         self._shapes, self._needed, self._outputs = shapes, needed, outputs
         self.constants = 0
         self.left_out: list[Tensor] = []
-        self.owners: dict[Tensor, Tensor] = {}  # a view -> the tensor whose memory it shares
+        # This maps each view to the tensor whose memory it shares.
+        self.owners: dict[Tensor, Tensor] = {}
         self._transposed: set[Tensor] = set()
         self.peak = self._peak(graph)
 
     def bytes_of(self, tensor: Tensor) -> int | None:
-        """None for objects too, as an array holds only references to them."""
+        """Return a tensor's size in bytes, or None if it is unknown.
+
+        An array of objects holds only references, so its size counts as unknown.
+        """
         if tensor.node.op == "VariableCell":
             return held_array(tensor.node).nbytes
         size = self._shapes[tensor].size
@@ -65,7 +73,9 @@ class Memory:
         return peak
 
     def _last_uses(self, graph: Graph) -> dict[Tensor, int]:
-        """For each tensor with memory of its own, the last node that needs it or a view of it."""
+        """Map each tensor that owns memory to the index of the last node that needs it or its
+        views.
+        """
         end, last_use = len(graph.nodes), {}
         parameters = set(graph.inputs) if isinstance(graph, Subgraph) else set()
         nodes = [node for node in graph.nodes if node in self._needed]
@@ -82,6 +92,7 @@ class Memory:
         return last_use
 
     def _note_view(self, tensor: Tensor) -> bool:
+        """Return whether `tensor` is a view, and if so record the tensor that owns its memory."""
         source, op = traits.viewed_input(tensor), tensor.node.op
         if source is None or (op == "Reshape" and source in self._transposed):
             return False  # Elements that are out of order must be copied to be reshaped.
@@ -91,6 +102,7 @@ class Memory:
         return True
 
     def _inner_peak(self, node: Node) -> int:
+        """Return the peak inside a node's subgraphs, counting the rows that run concurrently."""
         inner = subgraphs(node)
         size = max((self._peak(subgraph).size for subgraph in inner), default=0)
         if node.op == "MapRows" and any(map(traits.is_async, all_nodes(inner[0]))):

@@ -1,4 +1,6 @@
-"""How many arithmetic operations a node is, given its shapes. A multiply-add counts as two."""
+"""This module counts a node's arithmetic operations from its shapes. A multiply-add counts as
+two.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +10,28 @@ import re
 from collections.abc import Mapping
 
 from flowexec.core.types.shapes import Shape
-from flowexec.display.structure.ops import Rank, rank_of_word, word_for
+from flowexec.display.structure.ops import Importance, importance_of_op, op_name_of
 from flowexec.display.wording import short_op
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
-# An op's rank is what it says of a layer. For these, that is not whether it computes.
+# Ops of `Importance.MOVE` normally compute nothing, and the others do. These are the exceptions.
 _COMPUTING = re.compile(
     r"Cast\w*|\w*[Qq]uantizeLinear|Where|Select(V2)?|(Not)?Equal|Less\w*|Greater\w*|Logical\w+"
     r"|And|Or|Not|All|Any|IsNa[nN]"
 )
 _MOVING = re.compile(r"Concat\w*|\w*Pad(V2)?|DepthToSpace|SpaceToDepth|Roll|Emit|VariableCell")
 _Sizes = list[int]
-# The input that has the weights of each recurrent cell.
+# These are the indexes of the inputs that hold each recurrent cell's weights.
 _CELL_WEIGHTS = {"BlockLSTM": [4], "LSTMBlockCell": [3], "GRUBlockCell": [2, 3]}
 
 
 def count_operations(node: Node, shapes: Mapping[Tensor, Shape]) -> int | None:
-    """Return None for a user's op, or if a size is unknown.
+    """Return the operations in one run of a node, or None if they cannot be counted.
 
-    Moving data counts for nothing. An op that is no product counts one for each element of its
-    largest tensor, and a pool one for each element of each window.
+    They cannot for a user's op, a node that cannot run, or an unknown size. Moving data counts for
+    nothing. A pooling counts one operation for each element of each window, and any other op that
+    is not a product counts one for each element of its largest tensor.
     """
     if node._def.module is not None or node._def.obstacle is not None:
         return None
@@ -37,7 +40,7 @@ def count_operations(node: Node, shapes: Mapping[Tensor, Shape]) -> int | None:
         node._def.function_attrs
         or not node.outputs
         or _only_moves(op)
-        or _only_moves(word_for(node))
+        or _only_moves(op_name_of(node))
     ):
         return 0
     known = [shapes[x] for x in (*node.inputs, node.outputs[0])]
@@ -53,12 +56,13 @@ def count_operations(node: Node, shapes: Mapping[Tensor, Shape]) -> int | None:
 
 @functools.lru_cache(maxsize=1024)
 def _only_moves(op: str) -> bool:
-    if rank_of_word(op) is Rank.MOVE:
+    if importance_of_op(op) is Importance.MOVE:
         return not _COMPUTING.fullmatch(op)
     return bool(_MOVING.fullmatch(op))
 
 
 def _count_products(node: Node, op: str, inputs: list[_Sizes], output: _Sizes) -> int | None:
+    """Return the multiply-adds of a convolution, matrix product or recurrent cell, or else None."""
     if op in ("Conv2D", "Conv3D"):
         return math.prod(output) * math.prod(inputs[1][:-1])
     if op == "DepthwiseConv2dNative":
@@ -66,8 +70,8 @@ def _count_products(node: Node, op: str, inputs: list[_Sizes], output: _Sizes) -
     if op in ("Conv2DBackpropInput", "Conv3DBackpropInputV2"):
         return math.prod(inputs[2]) * math.prod(inputs[1][:-1])
     if op == "MatMulInteger" or op.startswith(("MatMul", "BatchMatMul")):
-        is_turned = node._attrs.get("transpose_a") or node._attrs.get("adj_x")
-        return math.prod(output) * inputs[0][-2 if is_turned else -1]
+        is_transposed = node._attrs.get("transpose_a") or node._attrs.get("adj_x")
+        return math.prod(output) * inputs[0][-2 if is_transposed else -1]
     if op in _CELL_WEIGHTS:
         return math.prod(output[:-1]) * sum(math.prod(inputs[x]) for x in _CELL_WEIGHTS[op])
     if op == "Einsum" and len(inputs) > 1:

@@ -1,4 +1,4 @@
-"""The places where inference holds a size."""
+"""This module defines a *slot*: a place where shape inference holds a size."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from flowexec.graph.tensor import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """A tensor's rank, an axis of it, or an element of its value if that is a few integers."""
+    """A tensor's rank, one of its axes, or an element of its value if that is a few integers."""
 
     tensor: Tensor
     kind: Literal["rank", "axis", "element"]
     index: int = 0
 
-    # By hand, since `==` on tensors builds a node.
+    # These are written by hand, since `==` on tensors builds a node.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Slot) and self._key() == other._key()
 
@@ -33,7 +33,7 @@ class Slot:
         return self.read(self.tensor._facts)
 
     def read(self, facts: Facts) -> Dim:
-        """What it would hold if `facts` were known of its tensor."""
+        """Return the size that this slot would hold if its tensor had these `facts`."""
         if self.kind == "rank":
             return facts.shape.rank
         if facts.shape.rank != self.tensor.shape.rank:
@@ -46,13 +46,14 @@ class Slot:
         return size
 
     def moved(self, tensor: Tensor, axes: int = 0) -> Slot:
-        """The like slot of a tensor that has `axes` more axes in front."""
+        """Return the corresponding slot of another tensor, which has `axes` more leading axes."""
         if tensor.shape.dims is None or self.kind == "rank":
             return Slot(tensor, "rank")
         return Slot(tensor, self.kind, self.index + axes)
 
 
 def shape_slots(tensor: Tensor) -> list[Slot]:
+    """Return a slot for each axis of a tensor, or the slot of its rank if that is unknown."""
     rank = tensor.shape.rank
     return (
         [Slot(tensor, "rank")] if rank is None else [Slot(tensor, "axis", i) for i in range(rank)]
@@ -60,6 +61,9 @@ def shape_slots(tensor: Tensor) -> list[Slot]:
 
 
 def element_slots(tensor: Tensor) -> list[Slot]:
+    """Return a slot for each element, if the tensor is integers few enough for inference to
+    follow.
+    """
     size = tensor.shape.size
     if tensor.dtype.kind != "i" or not isinstance(size, int) or size > MAX_FOLLOWED:
         return []

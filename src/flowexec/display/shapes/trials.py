@@ -1,4 +1,6 @@
-"""Inferring shapes again with some of them replaced, to try advice before it is given."""
+"""This module infers shapes again with some replaced, so that advice is tested before it is
+given.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +16,21 @@ from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
 from flowexec.graph.tensor import Tensor
 
-# A loop whose variables have not settled after this many rounds keeps the shapes that it has.
+# A loop whose shapes have not converged after this many rounds keeps its original shapes.
 _MOST_ROUNDS = 5
 
 
 class Trial:
-    """What would be known of `nodes`, which are in order, if some tensors had other `shapes`."""
+    """What inference would know of `nodes` if some tensors had other `shapes`.
+
+    The nodes must be in topological order.
+    """
 
     def __init__(self, nodes: Iterable[Node], shapes: Mapping[Tensor, Shape]) -> None:
         self._shapes = shapes
         self._reaches_inside = any(isinstance(x.graph, Subgraph) for x in shapes)
         self._changed: dict[Tensor, Facts] = {}
-        self.fits = True  # It is false if a node refuses the shapes.
+        self.fits = True  # This becomes false if a node refuses the shapes.
         try:
             self._infer(nodes)
         except Exception:  # A user's shape function may refuse made-up sizes in any way.
@@ -48,7 +53,7 @@ class Trial:
             inputs = [self._facts(x) for x in node.inputs]
             is_changed = any(x in self._changed for x in node.inputs)
             if node._def.function_attrs and (is_changed or self._reaches_inside):
-                self._set(node.outputs, self._held_outputs(node))
+                self._set(node.outputs, self._subgraph_outputs(node))
             elif is_changed and _names_an_argument(node, inputs[0].shape):
                 self._set(node.outputs, inputs)
             elif is_changed:
@@ -58,7 +63,8 @@ class Trial:
             elif any(x in self._shapes for x in node.outputs):
                 self._set(node.outputs, [x._facts for x in node.outputs])
 
-    def _held_outputs(self, node: Node) -> list[Facts]:
+    def _subgraph_outputs(self, node: Node) -> list[Facts]:
+        """Return the facts of a holder's outputs, by inferring its subgraphs again."""
         if node.op == "While":
             return self._loop_outputs(node)
         results, whole = [], traits.passed_on(node)
@@ -74,7 +80,7 @@ class Trial:
         return [_stacked(rows[0] if rows else None, x) for x in outputs]
 
     def _loop_outputs(self, node: Node) -> list[Facts]:
-        """Loosen the variables from their first values until the body keeps them."""
+        """Generalise the loop variables from their initial shapes until the body preserves them."""
         body, fixed = node._attrs["body"], traits.passed_on(node)
         variables = [
             self._facts(x) if index in fixed else _start(self._facts(x), x, body.inputs[index])
@@ -91,6 +97,9 @@ class Trial:
         return [x._facts for x in node.outputs]
 
     def _run(self, graph: Subgraph, given: Sequence[Facts]) -> list[Facts]:
+        """Infer a subgraph from the `given` facts of its parameters, and return those of its
+        outputs.
+        """
         self._set(graph.inputs, given)
         try:
             self._infer(node for node in graph.nodes if node.op != "Placeholder")
@@ -100,7 +109,10 @@ class Trial:
 
 
 def _names_an_argument(node: Node, shape: Shape) -> bool:
-    """Return whether it is the check by which a call named sizes that the caller now gives."""
+    """Return whether `node` is an EnsureShape by which a call named the sizes of its argument.
+
+    Such a node is skipped once `shape` is known, since the caller then gives those sizes.
+    """
     if node.op != "EnsureShape" or traits.is_partly_unknown(shape):
         return False
     names = node._attrs["shape"].names
@@ -108,7 +120,7 @@ def _names_an_argument(node: Node, shape: Shape) -> bool:
 
 
 def _start(facts: Facts, initial: Tensor, variable: Tensor) -> Facts:
-    """Return what is known of a loop variable at first. A user's invariant is kept as it is."""
+    """Return the initial facts of a loop variable. A user's shape invariant is kept as it is."""
     shape = facts.shape
     if (
         variable.node._origin is None
@@ -119,6 +131,7 @@ def _start(facts: Facts, initial: Tensor, variable: Tensor) -> Facts:
 
 
 def _either(a: Facts, b: Facts) -> Facts:
+    """Return what is known of a value that may have the facts of `a` or of `b`."""
     both = common_facts(a, b)
     return Tracker().with_shape(both.dtype, both.shape, both.items)
 

@@ -1,4 +1,6 @@
-"""The leaves of the tree: a part for each input, output and shown node, linked by the flow."""
+"""This module makes the tree's leaves, one for each input, output and shown node, and links
+them.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +13,12 @@ from flowexec.core.types.dtypes import is_float
 from flowexec.display import traits
 from flowexec.display import wording as w
 from flowexec.display.structure.ops import (
-    Rank,
-    chief_node,
+    Importance,
+    importance_of,
     is_weight,
-    rank_of,
+    main_node,
+    op_name_of,
     settings_of,
-    word_for,
 )
 from flowexec.display.structure.parts import Kind, Link, Part
 from flowexec.display.structure.wiring import Wiring, is_shown_open
@@ -31,7 +33,7 @@ _IGNORED_ATTRS = {"seed", "seed2", "value", "initial"}
 
 
 def make_leaves(wiring: Wiring, ends: Ends) -> list[Part]:
-    """Return the leaves in an order that they could run in. `scopes` gives ops their names."""
+    """Return the leaves in topological order. `scopes` gives the ops their final names later."""
     inputs = [_end("input", name, x) for name, x in ends.inputs.items()]
     ops = [_op(nodes, wiring) for nodes in _by_file_node(wiring.shown)]
     outputs = [_end("output", name, x) for name, x in ends.outputs.items()]
@@ -59,12 +61,14 @@ def make_leaves(wiring: Wiring, ends: Ends) -> list[Part]:
         leaf.prepares_mask = _prepares_mask(leaf)
     leaves, numbers = [*inputs, *ops, *outputs], dict[Hashable, int]()
     for leaf in leaves:
-        leaf.likeness = numbers.setdefault(_likeness(leaf), len(numbers))
+        leaf.fingerprint = numbers.setdefault(_fingerprint(leaf), len(numbers))
     return leaves
 
 
 def _by_file_node(nodes: list[Node]) -> list[list[Node]]:
-    """Gather what one node of a file became, unless that has subgraphs to show."""
+    """Group the nodes that came from one node of a model's file, unless it has subgraphs to
+    show.
+    """
     apart = {node._origin for node in nodes if is_shown_open(node)}
     together: dict[Hashable, list[Node]] = defaultdict(list)
     for node in nodes:
@@ -77,7 +81,7 @@ def _by_file_node(nodes: list[Node]) -> list[list[Node]]:
 
 def _end(kind: Kind, name: str, tensor: Tensor) -> Part:
     leaf = Part(kind, name, name)
-    leaf.outputs, leaf.word = [tensor], kind
+    leaf.outputs, leaf.op_name = [tensor], kind
     if kind == "input" and tensor.node.op in INPUT_OPS:
         leaf.nodes = [tensor.node]
     return leaf
@@ -88,13 +92,13 @@ def _op(nodes: list[Node], wiring: Wiring) -> Part:
     has_default = last.op == "PlaceholderWithDefault" and not wiring.sources(last)
     is_input = (last.op == "Placeholder" or has_default) and len(nodes) == 1
     leaf = Part("input" if is_input else "op", last.name, last.name)
-    leaf.nodes, leaf.is_own = nodes, last._origin is None or is_input
-    leaf.word, leaf.async_nodes = word_for(last), sum(map(traits.is_async, nodes))
-    leaf.settings = settings_of(chief_node(nodes))
+    leaf.nodes, leaf.is_user_made = nodes, last._origin is None or is_input
+    leaf.op_name, leaf.async_nodes = op_name_of(last), sum(map(traits.is_async, nodes))
+    leaf.settings = settings_of(main_node(nodes))
     if is_parameter(last):
-        leaf.word = "parameter"
+        leaf.op_name = "parameter"
     elif is_input and last._origin is not None:
-        leaf.word = "input"
+        leaf.op_name = "input"
     return leaf
 
 
@@ -106,6 +110,7 @@ def _link(source: Part, target: Part, tensor: Tensor | None) -> None:
 
 
 def _add_contents(leaf: Part, wiring: Wiring) -> None:
+    """Fill in a leaf's constants, weights, importance and outputs."""
     last = leaf.nodes[-1]
     for node in leaf.nodes:
         for role, x in wiring.constants(node):
@@ -115,7 +120,7 @@ def _add_contents(leaf: Part, wiring: Wiring) -> None:
         held += [x.outputs[0] for x in leaf.folded if x.op == "Const" and x.graph is not last.graph]
     leaf.weights = [x for x in dict.fromkeys([*leaf.constants, *held]) if _has_weights(x)]
     has_table = any(x.shape.rank == 2 for x in leaf.weights)
-    leaf.rank = max(rank_of(node, has_table) for node in leaf.nodes)
+    leaf.importance = max(importance_of(node, has_table) for node in leaf.nodes)
     unchanged = traits.passed_on(last) if last.op == "While" else ()
     taken = [x.tensor for x in leaf.consumers if x.tensor is not None]
     own = [x for x in last.outputs if x.index not in unchanged]
@@ -124,31 +129,36 @@ def _add_contents(leaf: Part, wiring: Wiring) -> None:
 
 
 def _identity(weight: Tensor) -> Hashable:
-    """One weight of an ONNX file may be several constants: in each subgraph, or in two layouts."""
+    """Return a key that is equal for the constants that came from one weight of a file.
+
+    A weight of an ONNX file may become several constants: one in each subgraph, or in two layouts.
+    """
     origin = weight.node._origin
     return origin if origin and origin.shape else weight.node
 
 
-def _likeness(leaf: Part) -> Hashable:
-    """Return all that a leaf does, but for the values of its weights and other numbers."""
+def _fingerprint(leaf: Part) -> Hashable:
+    """Return a key for what a leaf does, ignoring the values of its weights and other numbers."""
     nodes = tuple((node.op, node.device, _attrs_of(node)) for node in leaf.nodes)
     axes = tuple(w.constant_text(x) for x, role in leaf.constants.items() if role in _AXES)
     types = tuple((x.dtype, x.shape) for x in (*leaf.weights, *leaf.outputs[:1]))
-    return leaf.word, nodes, axes, types, tuple(leaf.settings)
+    return leaf.op_name, nodes, axes, types, tuple(leaf.settings)
 
 
 def _attrs_of(node: Node) -> Hashable:
+    """Return a node's attrs as part of a fingerprint."""
     attrs = [(key, node._attrs[key]) for key in sorted(node._attrs)]
     if node._def.module is None:
         kept = (x for key, x in attrs if key not in _IGNORED_ATTRS)
         return tuple(w.attr_text(x) for x in kept if not isinstance(x, np.dtype | Subgraph))
-    # A user's attr may be any object, and two of those are alike only if they are one.
+    # A user's attr may be any object, so such objects are compared by identity.
     plain = str, bytes, int, float, list, tuple, dict
     return tuple(repr(x) if isinstance(x, plain) else id(x) for _, x in attrs)
 
 
 def _prepares_mask(leaf: Part) -> bool:
-    if leaf.kind != "op" or leaf.rank > Rank.MOVE or leaf.weights:
+    """Return whether a leaf only moves or compares bools, integers and masks."""
+    if leaf.kind != "op" or leaf.importance > Importance.MOVE or leaf.weights:
         return False
     return not any(x.carries_data for x in leaf.sources)
 

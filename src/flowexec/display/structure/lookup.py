@@ -1,4 +1,4 @@
-"""Finding the parts that a user names."""
+"""This module finds the parts that a user names in `expand` or `around`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from flowexec.graph.subgraph import all_nodes
 
 
 class Names:
-    """Knows a part by its path, its label, the end of its path, and the names of its nodes."""
+    """An index of parts by their paths, labels and path suffixes, and by the names of their
+    nodes.
+    """
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -29,11 +31,13 @@ class Names:
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
-        """Every node by name, with those that are not shown. The outer one of two wins."""
+        """Every node by name, shown or not. If a subgraph reuses a name, the main graph's node
+        wins.
+        """
         return {x.name: x for x in all_nodes(self._tree.graph)} | self._tree.graph._by_name
 
     def node(self, name: str) -> Node | None:
-        """Return the node that has this name, or whose tensor has."""
+        """Return the node that has this name or has a tensor of this name, or else None."""
         stem, _, index = name.rpartition(":")
         if name not in self.nodes and stem in self.nodes and index.isdecimal():
             return self.nodes[stem].graph.tensor(name).node
@@ -44,7 +48,7 @@ class Names:
         return name.strip("/") in self._parts or any(x.label == name for x in in_view)
 
     def shortest(self, part: Part, in_view: Collection[Part]) -> str:
-        """Return the shortest end of a part's path that finds it alone."""
+        """Return the shortest suffix of a part's path that finds only that part."""
         steps = part.name.split("/")
         for count in range(1, len(steps)):
             with contextlib.suppress(OpError):
@@ -54,10 +58,11 @@ class Names:
         return part.name
 
     def find(self, name: str, in_view: Collection[Part] = ()) -> list[Part]:
-        """Return what `name` stands for, which is nothing if only unneeded nodes have it.
+        """Return the parts that `name` refers to. The list is empty if it names only unneeded
+        nodes.
 
-        What is `in_view` under that name wins. An output comes last, as it is often named after
-        the layer that makes it.
+        A part that is `in_view` under that name is preferred. An output is not, since it is often
+        named after the layer that makes it.
         """
         path = name.strip("/")
         if path == "*" and not self._parts:
@@ -93,7 +98,9 @@ class Names:
         return list(dict.fromkeys(found))
 
     def _holding(self, nodes: Iterable[Node]) -> list[Part]:
-        """Return the smallest part that holds those of `nodes` that are needed, if any is."""
+        """Return the smallest part that contains the needed ones of `nodes`, in a list of 0 or
+        1.
+        """
         leaves = [self._tree.leaf_of[x] for x in nodes if x in self._tree.leaf_of]
         if not leaves:
             return []
@@ -101,19 +108,22 @@ class Names:
         return [next(x for x in (leaves[0], *leaves[0].ancestors()) if wanted <= set(x.leaves))]
 
     def _hint(self, path: str) -> str:
-        """Compare with as much of each name as the user wrote, and then with the whole names."""
+        """Suggest a name, trying path suffixes as long as the user's first, and then whole
+        paths.
+        """
         count = path.count("/") + 1
         ends = {"/".join(name.split("/")[-count:]) for name in self._parts}
         return suggestion(path, sorted(ends)) or suggestion(path, sorted(self._parts))
 
 
 def outermost(parts: list[Part]) -> list[Part]:
-    """Return those of `parts` that are in none of the others."""
+    """Return the parts that are not inside any of the others."""
     found = dict.fromkeys(parts)
     return [part for part in found if found.keys().isdisjoint(part.ancestors())]
 
 
 def _one_of(parts: list[Part], name: str, in_view: Collection[Part]) -> list[Part]:
+    """Return the only match, or the matches that are in view. Raise if the name is ambiguous."""
     if len(parts) <= 1:
         return parts
     if seen := [part for part in parts if part in in_view]:

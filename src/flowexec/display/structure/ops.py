@@ -1,4 +1,6 @@
-"""How much each op says about the layer that it is in, and which of its attrs matter."""
+"""This module says how important each op is in describing a layer, and which of its attrs
+matter.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +13,8 @@ from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
 
-class Rank(enum.IntEnum):
-    """A group goes by the ops of the highest ranks in it."""
+class Importance(enum.IntEnum):
+    """How much an op says about its layer. A group is described by its most important ops."""
 
     MOVE = 0
     ARITHMETIC = 1
@@ -25,26 +27,26 @@ class Rank(enum.IntEnum):
 
 ONNX_CONTROL_FLOW = "If", "Loop", "Scan", "SequenceMap"
 # The names are both TensorFlow's and ONNX's.
-_RANKS = {
-    Rank.MOVE: r"Identity\w*|Cast\w*|Bitcast|Reshape|Flatten|Squeeze|Unsqueeze|Expand(Dims)?"
+_OP_PATTERNS = {
+    Importance.MOVE: r"Identity\w*|Cast\w*|Bitcast|Reshape|Flatten|Squeeze|Unsqueeze|Expand(Dims)?"
     r"|Transpose|(Strided)?Slice|Split\w?|Pack|Unpack|Tile|BroadcastTo|Reverse(V2)?|Gather\w*"
     r"|Shape\w?|Size|Rank|Range|Fill|Const\w*|(Zeros|Ones)Like|EnsureShape|StopGradient|NoOp"
     r"|Placeholder\w*|\w*TensorList\w*|SpaceToBatch\w*|BatchToSpace\w*|ToBytes|ToText"
     r"|\w*[Qq]uantizeLinear|Dropout|Where|Select(V2)?|(Not)?Equal|Less\w*|Greater\w*|Logical\w+"
     r"|And|Or|Not|All|Any|IsNa[nN]|Assert|Variable(Read|Assign)|\w*GetKeyCounter\w*|\w*GetAlg",
-    Rank.ARITHMETIC: r"Add\w*|BiasAdd\w*|Sub|Mul\w{0,5}|\w*Div\w*|Neg|Pow|R?[sS]qrt|Square\w*|Abs"
-    r"|Exp|Log|Maximum|Minimum|Reciprocal|Floor\w*|Mod|Ceil|Round|Sign|Sin|Cos",
-    Rank.COMBINING: r"Concat\w*|\w*Pad(V2)?|Reduce[A-Z]\w+|Mean|Sum|Prod|Max|Min|Cum[sS]um",
-    Rank.ACTIVATION: r"\w*Relu6?|\w*[eE]lu|\w*Sigmoid|Tanh|\w*Swish|Mish|Softplus|Softsign|Erfc?"
-    r"|Clip\w*",
-    Rank.PRODUCT: r"\w*Conv(\dD\w*|\dd\w*|Transpose|Integer)?|\w*MatMul\w*|\w*Gemm|Einsum"
+    Importance.ARITHMETIC: r"Add\w*|BiasAdd\w*|Sub|Mul\w{0,5}|\w*Div\w*|Neg|Pow|R?[sS]qrt"
+    r"|Square\w*|Abs|Exp|Log|Maximum|Minimum|Reciprocal|Floor\w*|Mod|Ceil|Round|Sign|Sin|Cos",
+    Importance.COMBINING: r"Concat\w*|\w*Pad(V2)?|Reduce[A-Z]\w+|Mean|Sum|Prod|Max|Min|Cum[sS]um",
+    Importance.ACTIVATION: r"\w*Relu6?|\w*[eE]lu|\w*Sigmoid|Tanh|\w*Swish|Mish|Softplus|Softsign"
+    r"|Erfc?|Clip\w*",
+    Importance.PRODUCT: r"\w*Conv(\dD\w*|\dd\w*|Transpose|Integer)?|\w*MatMul\w*|\w*Gemm|Einsum"
     r"|\w*Attention|\w*LSTM\w*|GRU\w*|RNN|TreeEnsemble\w*|Linear(Classifier|Regressor)|SVM\w+",
 }
 _SETTINGS = "equation", "block_size", "alpha", "depth_radius", "num_buckets"
 
 
-def word_for(node: Node) -> str:
-    """Return the node's op, as the model's file calls it."""
+def op_name_of(node: Node) -> str:
+    """Return a node's op, under the name that its model's file uses."""
     op = node._origin.op if node._origin else ""
     if op and (op not in ONNX_CONTROL_FLOW or node._def.function_attrs):
         return op
@@ -52,25 +54,36 @@ def word_for(node: Node) -> str:
     return re.sub(r"_[0-9a-f]{32}$", "", w.short_op(node))
 
 
-def rank_of(node: Node, has_table: bool = False) -> Rank:
-    """Rank a node's op. To gather from a table of weights is an embedding layer's work."""
+def importance_of(node: Node, has_table: bool = False) -> Importance:
+    """Return a node's importance. A gather from a table of weights is an embedding, so a
+    product.
+    """
     if node._def.module is not None or node._def.obstacle is not None:
-        return Rank.CUSTOM
-    word = word_for(node)
-    if has_table and word.startswith("Gather"):
-        return Rank.PRODUCT
-    rank = rank_of_word(word)
-    return Rank.CUSTOM if rank is Rank.OTHER and node._def.function_attrs else rank
+        return Importance.CUSTOM
+    op_name = op_name_of(node)
+    if has_table and op_name.startswith("Gather"):
+        return Importance.PRODUCT
+    importance = importance_of_op(op_name)
+    return (
+        Importance.CUSTOM
+        if importance is Importance.OTHER and node._def.function_attrs
+        else importance
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def rank_of_word(word: str) -> Rank:
-    return next((rank for rank, names in _RANKS.items() if re.fullmatch(names, word)), Rank.OTHER)
+def importance_of_op(op_name: str) -> Importance:
+    return next(
+        (importance for importance, names in _OP_PATTERNS.items() if re.fullmatch(names, op_name)),
+        Importance.OTHER,
+    )
 
 
-def chief_node(nodes: list[Node]) -> Node:
-    """Return the one that does the work, of the nodes that one node of a model's file became."""
-    return max(reversed(nodes), key=lambda node: rank_of_word(w.short_op(node)))
+def main_node(nodes: list[Node]) -> Node:
+    """Return the node that does the work, among the nodes that one node of a model's file
+    became.
+    """
+    return max(reversed(nodes), key=lambda node: importance_of_op(w.short_op(node)))
 
 
 def is_weight(constant: Tensor) -> bool:
@@ -83,13 +96,15 @@ def is_weight(constant: Tensor) -> bool:
 
 
 def settings_of(node: Node) -> list[str]:
-    """Return the attrs that a reader of the model would ask for, less those that do nothing."""
+    """Return the attrs that a model's reader cares about, as text, omitting those with no
+    effect.
+    """
     if node._def.module is not None or node._def.obstacle is not None:
         return []
     attrs, found = node._attrs, []
-    for key, word in ("ksize", "window"), ("strides", "strides"), ("dilations", "dilations"):
+    for key, label in ("ksize", "window"), ("strides", "strides"), ("dilations", "dilations"):
         if set(sizes := _spatial(node, attrs.get(key) or ())) - {1}:
-            found.append(f"{word} {'×'.join(map(str, sizes))}")
+            found.append(f"{label} {'×'.join(map(str, sizes))}")
     if "strides" in attrs and (rates := _dilation_by_batching(node)):
         found.append(f"dilations {'×'.join(map(str, rates))}")
     if attrs.get("padding") == "SAME":
@@ -100,7 +115,10 @@ def settings_of(node: Node) -> list[str]:
 
 
 def _dilation_by_batching(node: Node) -> list[int]:
-    """TensorFlow dilates a convolution by moving the input's rows into its batch first."""
+    """Return the dilations of a convolution whose input comes from a SpaceToBatchND.
+
+    TensorFlow dilates a convolution by first moving the input's rows into its batch.
+    """
     source = node.inputs[0].node
     while source.op in ("ExpandDims", "Identity") and source.inputs:
         source = source.inputs[0].node

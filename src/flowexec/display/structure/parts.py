@@ -1,4 +1,4 @@
-"""The parts of the tree, and the links between them."""
+"""This module defines the parts of the tree and the links between them, and sorts parts by flow."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from flowexec.core.types.dtypes import is_float
-from flowexec.display.structure.ops import Rank
+from flowexec.display.structure.ops import Importance
 from flowexec.graph.node import Node
 from flowexec.graph.tensor import Tensor
 
@@ -26,7 +26,7 @@ Kind: TypeAlias = Literal[
 
 
 class Link(NamedTuple):
-    """A tensor that flows from one leaf to another. With no tensor, it is a control input."""
+    """A tensor that flows from one leaf to another. A link with no tensor is a control input."""
 
     source: Part
     target: Part
@@ -34,75 +34,84 @@ class Link(NamedTuple):
 
     @property
     def carries_data(self) -> bool:
-        """Whether it is more than a mask, some indexes or a control input."""
+        """Whether the link carries real data, as against a mask, indexes or a control input."""
         if self.tensor is None or self.source.prepares_mask:
             return False
-        return is_float(self.tensor.dtype) or self.source.rank > Rank.MOVE
+        return is_float(self.tensor.dtype) or self.source.importance > Importance.MOVE
 
 
 class Part:
-    """A box, or if it is open, the boxes of its children, which are in the order of the flow.
+    """A leaf or a group. It is drawn as one box or, if it is open, as its children's boxes.
 
-    `name` is its whole path, and `label` is what it is called within its parent.
+    The children are in flow order. `name` is the part's whole path, and `label` is its name within
+    its parent.
     """
 
     def __init__(self, kind: Kind, name: str, label: str, children: Sequence[Part] = ()) -> None:
         self.kind, self.name, self.label, self.children = kind, name, label, list(children)
         self.leaves: list[Part] = [x for child in children for x in child.leaves] or [self]
         self.parent: Part | None = None
-        self.aliases: list[str] = []  # the scopes that it stands for, as they held nothing else
-        self.author_class = ""  # such as PyTorch's "Linear"
-        self.has_frame = False  # whether its children's labels leave out its own
+        # These are the part's other names, such as scopes that held nothing else.
+        self.aliases: list[str] = []
+        # This is the class of the author's module, such as PyTorch's "Linear".
+        self.author_class = ""
+        # A frame shows the part's label, which its children's labels then leave out.
+        self.has_frame = False
 
-        # Only a leaf has these.
+        # Only a leaf uses the following attributes.
         self.nodes: list[Node] = []
         self.folded: list[Node] = []
         self.outputs: list[Tensor] = []
-        self.unused: list[Tensor] = []  # results that lead to no other leaf
-        self.constants: dict[Tensor, str] = {}  # with the argument that each one is
+        self.unused: list[Tensor] = []  # These results lead to no other leaf.
+        # Each constant maps to the name of the argument that it is.
+        self.constants: dict[Tensor, str] = {}
         self.weights: list[Tensor] = []
         self.sources: list[Link] = []
         self.consumers: list[Link] = []
-        self.word = ""  # its op
-        self.settings: list[str] = []  # those of the node that does its work
+        self.op_name = ""
+        self.settings: list[str] = []  # These are the settings of its main node.
         self.prepares_mask = False  # It only moves or compares bools, integers and masks.
-        self.likeness = 0  # Leaves with one op, and the same settings and shapes, have one number.
+        self.fingerprint = 0  # Leaves with equal ops, settings and shapes have equal fingerprints.
 
         self.async_nodes: int = sum(child.async_nodes for child in children)
-        self.rank: Rank = max((child.rank for child in children), default=Rank.MOVE)
-        self.is_own: bool = all(child.is_own for child in children)  # It holds none of a model.
+        self.importance: Importance = max(
+            (child.importance for child in children), default=Importance.MOVE
+        )
+        self.is_user_made: bool = all(
+            child.is_user_made for child in children
+        )  # A user-made part has no node from a model's file.
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name!r}>"
 
     @property
     def is_end(self) -> bool:
-        """Whether it is an input or an output, or a group of those."""
+        """Whether the part is an input, an output, or a group of only those."""
         return all(leaf.kind in ("input", "output") for leaf in self.leaves)
 
     def ancestors(self) -> Iterator[Part]:
-        """Yield the groups that it is in, innermost first."""
+        """Yield the groups that contain this part, innermost first."""
         part = self.parent
         while part is not None:
             yield part
             part = part.parent
 
     def walk(self) -> Iterator[Part]:
-        """Yield it and all the parts in it, each before its children."""
+        """Yield this part and its descendants, each before its children."""
         pending = [self]
         while pending:
             yield (part := pending.pop())
             pending += reversed(part.children)
 
     def all_weights(self) -> list[Tensor]:
-        """Return its leaves' weights. One that several share is there once."""
+        """Return the weights of all the part's leaves. A shared weight is listed once."""
         return list(dict.fromkeys(x for leaf in self.leaves for x in leaf.weights))
 
     def results(self) -> list[Tensor]:
-        """Return the tensors that leave it."""
+        """Return the tensors that leave this part."""
         if not self.children:
             taken = {x.tensor for x in self.consumers}
-            return [x for x in self.outputs if self.is_own or x in taken] or self.outputs[:1]
+            return [x for x in self.outputs if self.is_user_made or x in taken] or self.outputs[:1]
         inside, found = set(self.leaves), []
         for leaf in self.leaves:
             found += [x.tensor for x in leaf.consumers if x.target not in inside]
@@ -113,14 +122,15 @@ class Part:
         """Return those of a leaf's unused results that are results of this part too."""
         if leaf is self or not leaf.unused:
             return leaf.unused
-        # An unused size is a by-product, as in `batch, _ = fx.shape(x)`, and so is what stays in
-        # a subgraph. A holder comes after the nodes that it holds.
+        # An unused size is only a by-product, as in `batch, _ = fx.shape(x)`, and so is a tensor
+        # that stays in a subgraph. A holder comes after the nodes that it holds, so the last leaf
+        # is in the outer graph.
         home = self.leaves[-1].outputs[0].graph if self.leaves[-1].outputs else None
         return [x for x in leaf.unused if x._facts.value is None and home in (None, x.graph)]
 
 
 def links_between(parts: Sequence[Part]) -> list[list[int]]:
-    """Return for each part the places in `parts` of those that it takes from."""
+    """Return, for each part, the indexes in `parts` of the other parts that feed it."""
     place = {leaf: index for index, part in enumerate(parts) for leaf in part.leaves}
     found = []
     for index, part in enumerate(parts):
@@ -132,8 +142,8 @@ def links_between(parts: Sequence[Part]) -> list[list[int]]:
 def in_flow_order(parts: Sequence[Part]) -> list[Part]:
     """Sort parts that form no cycle so that each comes just before its first use.
 
-    The longest branch goes first. So the order is the same wherever the flow is, whatever order
-    the file had, and each branch stays in one piece.
+    The longest branch goes first. So the same structure gets the same order wherever it occurs,
+    whatever order the file had, and each branch stays contiguous.
     """
     sources = links_between(parts)
     first = _depth_first(sources, range(len(parts)))
@@ -146,12 +156,16 @@ def in_flow_order(parts: Sequence[Part]) -> list[Part]:
 
 
 def in_given_order(parts: Sequence[Part]) -> list[Part]:
-    """Sort parts that form no cycle, moving one only if an earlier one takes from it."""
+    """Sort parts that form no cycle topologically, moving a part only if an earlier one needs
+    it.
+    """
     return [parts[index] for index in _depth_first(links_between(parts), range(len(parts)))]
 
 
 def levels_of(parts: Sequence[Part]) -> dict[Part, int]:
-    """Return the row of each part in a drawing, where a source is just above its first use."""
+    """Return the row of each part in a drawing. A part with no inputs is just above its first
+    use.
+    """
     sources = links_between(parts)
     depths = _depths(sources, _depth_first(sources, range(len(parts))))
     lowest: dict[int, int] = {}
@@ -169,7 +183,9 @@ def extent(levels: Mapping[Part, int]) -> tuple[int, int]:
 
 
 def cuts_in(sources: Sequence[Sequence[int]]) -> list[int]:
-    """Return for each place in a flow how many parts before it are used at it or after it."""
+    """Return, for each index in a flow, how many earlier parts are used at that index or after
+    it.
+    """
     last_use = list(range(len(sources)))
     for index, some in enumerate(sources):
         for source in some:
@@ -189,7 +205,7 @@ def _depths(sources: Sequence[Sequence[int]], order: Iterable[int]) -> list[int]
 
 
 def _depth_first(sources: Sequence[Sequence[int]], starts: Iterable[int]) -> list[int]:
-    """Return `starts` and all that they take from, each after its sources."""
+    """Return `starts` and everything that feeds them, each after its sources."""
     order, seen = [], set()
     path: list[int] = []
     pending = [iter(starts)]

@@ -1,4 +1,4 @@
-"""Finding the runs in which one part, or one sequence of parts, occurs again and again."""
+"""This module finds the runs in which a part, or a sequence of parts, is repeated."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ _LEAST_SAVED = 4
 
 
 class Repeat(NamedTuple):
+    """A run of `times` repetitions of `period` parts each, from the index `start`."""
+
     start: int
     period: int
     times: int
 
 
 def find_repeats(parts: Sequence[Part]) -> list[Repeat]:
-    """Return repeats that do not overlap, in order. Of two that would, the longer is kept."""
+    """Return non-overlapping repeats in order. Of two that overlap, the one that saves more
+    wins.
+    """
     if len(parts) < 2 or len({without_numbers(x.label) for x in parts}) == len(parts):
         return []
     numbers: dict[Hashable, int] = {}
@@ -37,34 +41,41 @@ def find_repeats(parts: Sequence[Part]) -> list[Repeat]:
             # A block begins where the fewest links cross.
             starts = range(start + first, start + first + spare + 1)
             repeat = Repeat(min(starts, key=lambda at: cuts[at + period]), period, times)
-            if _is_wired_alike(repeat, sources) and _is_worthwhile(repeat, parts):
+            if _is_wired_alike(repeat, sources) and _is_worth_folding(repeat, parts):
                 found.append(repeat)
                 is_free[repeat.start : repeat.start + period * times] = False
     return sorted(found)
 
 
 def signature(part: Part) -> Hashable:
-    """Return what parts that are alike share: their names but for numbers, and all that they do.
+    """Return a key that is equal for parts that do the same, and whose names differ only by
+    numbers.
 
-    Each leaf gets a hash of its likeness and of the hashes of the leaves that it takes from. Those
-    that only prepare a mask do not count: an exporter computes a mask once, in the first block
-    that needs it, and that block would otherwise differ from the rest. Nor does quantizing a
-    result, which is named after the block that gives it but is done for the next one.
+    Each leaf gets a hash of its fingerprint and of the hashes of the leaves that feed it. Leaves
+    that only prepare a mask are ignored: an exporter computes a mask once, in the first block that
+    needs it, and that block would otherwise differ from the rest. Quantizing a result is ignored
+    too, since it is named after the block that gives the result but is done for the next block.
     """
     hashes: dict[Part, int] = {}
-    counted = [x for x in part.leaves if not (x.prepares_mask or x.word == "DynamicQuantizeLinear")]
+    counted = [
+        x for x in part.leaves if not (x.prepares_mask or x.op_name == "DynamicQuantizeLinear")
+    ]
     for leaf in counted or part.leaves:
         links = (x for x in leaf.sources if x.carries_data or x.source in hashes)
-        hashes[leaf] = hash((leaf.likeness, *(hashes.get(x.source, 0) for x in links)))
+        hashes[leaf] = hash((leaf.fingerprint, *(hashes.get(x.source, 0) for x in links)))
     return without_numbers(part.label), *sorted(hashes.values())
 
 
 def without_numbers(label: str) -> str:
+    """Return a label without its numbers, so that `block_2` and `block3a` both give `block`."""
     return re.sub(r"_?\d+([a-z](?![a-z]))?", "", label)
 
 
 def _periodic_runs(codes: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
-    """Yield each run that repeats itself: minus the parts saved, its period, start and stop."""
+    """Yield (-saved, period, start, stop) for each periodic run, which sorts the best run first.
+
+    `saved` is the number of parts that folding the run would hide.
+    """
     for period in range(1, min(len(codes) // 2, _LONGEST_PERIOD) + 1):
         is_same = codes[period:] == codes[:-period]
         for start, stop in _runs(is_same, period) if np.count_nonzero(is_same) >= period else ():
@@ -81,14 +92,14 @@ def _runs(flags: np.ndarray, shortest: int) -> list[list[int]]:
 
 
 def _is_wired_alike(repeat: Repeat, sources: Sequence[Sequence[int]]) -> bool:
-    """Return whether each round takes in the same way from itself and from the one before it.
+    """Return whether each repetition has the same links, internally and from the previous one.
 
-    Any may also take from the first round, which may have computed something for them all.
+    Any repetition may also read from the first, which may have computed something for them all.
     """
     start, period, times = repeat
 
     def links_of(number: int, earliest: int) -> set[tuple[int, int]]:
-        """Return a round's links from the rounds since `earliest`, by places within the round."""
+        """Return a repetition's links from repetition `earliest` onward, relative to its start."""
         at = start + number * period
         pairs = ((x, index) for index in range(at, at + period) for x in sources[index])
         return {(x - at, index - at) for x, index in pairs if x >= start + earliest * period}
@@ -99,7 +110,7 @@ def _is_wired_alike(repeat: Repeat, sources: Sequence[Sequence[int]]) -> bool:
     return later <= links_of(1, 0) and all(links_of(x, 1) == later for x in range(3, times))
 
 
-def _is_worthwhile(repeat: Repeat, parts: Sequence[Part]) -> bool:
+def _is_worth_folding(repeat: Repeat, parts: Sequence[Part]) -> bool:
     start, period, times = repeat
     first, second = parts[start : start + period], parts[start + period : start + 2 * period]
     if not follows(first, second):
@@ -112,6 +123,6 @@ def _is_worthwhile(repeat: Repeat, parts: Sequence[Part]) -> bool:
 
 
 def follows(first: Sequence[Part], second: Sequence[Part]) -> bool:
-    """Return whether some of `second` takes from some of `first`."""
+    """Return whether any part of `first` feeds any part of `second`."""
     before = {leaf for part in first for leaf in part.leaves}
     return any(x.source in before for part in second for y in part.leaves for x in y.sources)

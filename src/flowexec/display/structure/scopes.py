@@ -1,4 +1,6 @@
-"""Nesting the leaves by the scopes in their names, and by the subgraphs that they are in."""
+"""This module nests the leaves by the scopes in their names, and by the subgraphs that they are
+in.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +13,23 @@ from typing import NamedTuple
 
 from flowexec.display.structure.cycles import divide
 from flowexec.display.structure.grouping import grouped
-from flowexec.display.structure.ops import ONNX_CONTROL_FLOW, Rank
+from flowexec.display.structure.ops import ONNX_CONTROL_FLOW, Importance
 from flowexec.display.structure.parts import Part, in_flow_order, in_given_order
 from flowexec.display.structure.wiring import is_shown_open
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
 from flowexec.graph.subgraph import Subgraph, subgraphs
 
-# A graph with no more of the user's own nodes than this shows them all, in the order of the code.
+# A graph with at most this many of the user's own nodes shows them all, in the order of the code.
 SMALL = 50
-# Scopes below this depth are part of their nodes' names.
+# Scopes deeper than this are treated as part of their nodes' names.
 _DEEPEST = 24
 # TensorFlow makes these scopes for its calls, and no author chose them.
 _CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|Func")
 
 
 class _Entry(NamedTuple):
-    """A leaf or a holder, with the scopes that it is in and the classes of those."""
+    """A leaf or a holder, with the scopes that it is in and the module class of each scope."""
 
     part: Part
     scopes: Sequence[str]
@@ -35,19 +37,23 @@ class _Entry(NamedTuple):
 
 
 class Nesting:
+    """The builder of the tree from its leaves. The result is `root`."""
+
     def __init__(self, leaves: Sequence[Part], graph: Graph) -> None:
         self._members: dict[Graph, list[Part]] = defaultdict(list)
         for leaf in leaves:
             self._members[leaf.nodes[-1].graph if leaf.nodes else graph].append(leaf)
-        self.small: set[Part] = set()  # the groups of a small graph of the user's own
+        # These groups belong to a small graph of the user's own, and open with their parent.
+        self.small: set[Part] = set()
         self.root = self._graph(graph, "", [])
 
     def _graph(self, graph: Graph, name: str, outer: Sequence[str]) -> Part:
+        """Return the group for a graph or a subgraph. `outer` is the path of its holder."""
         leaves = self._members[graph]
-        is_small = sum(leaf.is_own and leaf.kind == "op" for leaf in leaves) <= SMALL
+        is_small = sum(leaf.is_user_made and leaf.kind == "op" for leaf in leaves) <= SMALL
         entries = [self._entry(leaf, graph, name, outer) for leaf in leaves]
         by_part = {x.part: x for x in entries}
-        is_plain = is_small and all(part.is_own for part in by_part)
+        is_plain = is_small and all(part.is_user_made for part in by_part)
         entries = [by_part[x] for x in (in_given_order if is_plain else in_flow_order)([*by_part])]
         children = self._children(entries, 0, f"{name}/" * bool(name), is_small)
         aliases: list[str] = []
@@ -67,6 +73,7 @@ class Nesting:
         return group
 
     def _entry(self, leaf: Part, graph: Graph, home: str, outer: Sequence[str]) -> _Entry:
+        """Give a leaf its name and label, and return it with its scopes within `graph`."""
         if not leaf.nodes or (leaf.kind == "input" and not isinstance(graph, Subgraph)):
             return _Entry(leaf, (), ())
         node = leaf.nodes[-1]
@@ -79,11 +86,14 @@ class Nesting:
         classes = node._origin.classes if node._origin else ()
         scopes = [] if leaf.kind == "input" else path[:-1]
         part = self._holder(leaf, whole) if is_shown_open(node) else leaf
-        # The classes that are known are those of the innermost scopes.
+        # Classes may be known only for the innermost scopes.
         padded = ("",) * len(scopes) + classes
         return _Entry(part, scopes, padded[len(padded) - len(scopes) :])
 
     def _holder(self, leaf: Part, path: Sequence[str]) -> Part:
+        """Return a group of a control-flow node and its subgraphs, or the leaf if they show
+        nothing.
+        """
         node, bodies = leaf.nodes[-1], []
         for attr, subgraph in zip(node._def.function_attrs, subgraphs(node), strict=True):
             if self._members[subgraph]:
@@ -99,6 +109,7 @@ class Nesting:
     def _children(
         self, entries: list[_Entry], depth: int, prefix: str, is_small: bool
     ) -> list[Part]:
+        """Return a part for each scope at `depth`, and for each entry that is in no such scope."""
         scopes = {x.scopes[depth] for x in entries if len(x.scopes) > depth}
 
         def key(entry: _Entry) -> str | Part:
@@ -117,16 +128,16 @@ class Nesting:
                 children.append(self._scope(inner, depth, prefix, scope, pieces[scope], is_small))
             else:
                 children.append(inner[0].part)
-        is_plain = is_small and all(x.is_own for x in children)
+        is_plain = is_small and all(x.is_user_made for x in children)
         return in_given_order(children) if is_plain else in_flow_order(children)
 
     def _scope(
         self, entries: list[_Entry], depth: int, prefix: str, label: str, piece: int, is_small: bool
     ) -> Part:
-        """Return one piece of a scope, or the only part that is in it."""
+        """Return the group for one piece of a scope, or its only part if it has just one."""
         name = prefix + label
         children = self._children(entries, depth + 1, f"{name}/", is_small)
-        is_plain = is_small and all(x.is_own for x in children)
+        is_plain = is_small and all(x.is_user_made for x in children)
         if not is_plain:
             children = grouped(children, f"{name}/", False)
         classes = next((x.classes[depth:] for x in entries if x.classes[depth:]), [""])
@@ -139,9 +150,10 @@ class Nesting:
         else:
             part = children[0]
             part.aliases.append(name)
-            is_layer = sum(x.rank is Rank.PRODUCT for x in part.leaves) <= 1
-            if not part.is_own and (is_layer or part.kind == "holder"):
-                # A model's author named the layer, and an exporter named what is in it.
+            is_layer = sum(x.importance is Importance.PRODUCT for x in part.leaves) <= 1
+            if not part.is_user_made and (is_layer or part.kind == "holder"):
+                # The model's author named the layer, and only an exporter named its ops, so the
+                # layer's name is used.
                 part.aliases.append(part.name)
                 part.name, part.label = name + suffix, label + suffix
             elif part.name != name:
@@ -151,16 +163,17 @@ class Nesting:
 
 
 def _path(node: Node) -> list[str]:
+    """Return a node's scopes and its own name, as its model's file has them if it came from one."""
     if node._origin is None:
         return [x for x in node.name.split("/") if x] or [node.name]
     path = [x for x in (node._origin.path or node.name).split("/") if x] or [node.name]
     if node._origin.op in ONNX_CONTROL_FLOW and (last := node.name.split("/")[-1]) != path[-1]:
-        path.append(last)  # The nodes that one of these became are shown apart.
+        path.append(last)  # The nodes that an ONNX control-flow op became are shown separately.
     return [*(x for x in path[:-1] if not _CALL.fullmatch(x)), path[-1]]
 
 
 def _shared_scopes(node: Node, path: Sequence[str], holder: Sequence[str]) -> int:
-    """Return how many of a node's scopes only say which subgraph it is in."""
+    """Return how many of a node's leading scopes only say which subgraph it is in."""
     if not isinstance(node.graph, Subgraph):
         return 0
     own = [x for x in node.graph.prefix.split("/") if x]

@@ -1,4 +1,4 @@
-"""The tree of a whole graph."""
+"""This module builds the tree of parts for a whole graph."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from flowexec.graph.node import Node
 
 
 class Tree:
-    """The parts of what `ends` need. The nodes of `kept` have leaves even if they would fold."""
+    """The tree of the nodes that `ends` need. A node in `kept` gets a leaf even if it would be
+    folded.
+    """
 
     def __init__(self, graph: Graph, ends: Ends, kept: Collection[Node] = ()) -> None:
         self.graph, self.ends = graph, ends
@@ -26,11 +28,11 @@ class Tree:
         for part in self.root.walk():
             for child in part.children:
                 child.parent = part
-        # The leaf that stands for each node that is needed.
+        # This maps each needed node to the leaf that stands for it.
         self.leaf_of: dict[Node, Part] = {x: leaf for leaf in self.leaves for x in leaf.folded}
         self.leaf_of |= {x: leaf for leaf in self.leaves for x in leaf.nodes}
         self.needed = {*wiring.needed, *self.leaf_of, *(x.node for x in ends.inputs.values())}
-        # An imported graph is made by one line, which then tells nothing about a node.
+        # One line of code makes a whole imported graph, so that line says nothing about a node.
         self.is_from_one_line = len({node.source for node in wiring.shown}) == 1
 
     def obstacles(self) -> list[str]:

@@ -1,8 +1,9 @@
-"""Which nodes are shown, what flows between them, and which of them stands for each other node.
+"""This module decides which nodes are shown, what flows between them, and where the rest are
+folded.
 
-Three kinds of node are folded away. *Plumbing* hands on its inputs, so its consumers are wired to
-those. A *static* node is computed from constants and sizes alone, and its consumers get the weights
-that went into it. And a model's *checks* are needed only as control inputs.
+Three kinds of node are folded away. *Plumbing* passes its inputs on unchanged, so its consumers are
+wired to those inputs. A *static* node is computed from constants and sizes alone, and its consumers
+get the weights that went into it. A model's *checks* are needed only as control inputs.
 """
 
 from __future__ import annotations
@@ -12,7 +13,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from flowexec.core.ops.op_def import flat_args
 from flowexec.display import traits
 from flowexec.display import wording as w
-from flowexec.display.structure.ops import ONNX_CONTROL_FLOW, Rank, is_weight, rank_of, rank_of_word
+from flowexec.display.structure.ops import (
+    ONNX_CONTROL_FLOW,
+    Importance,
+    importance_of,
+    importance_of_op,
+    is_weight,
+)
 from flowexec.graph.endpoints import Ends
 from flowexec.graph.graph import Graph
 from flowexec.graph.node import Node
@@ -29,21 +36,23 @@ _READING_SIZES = {"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike", "T
 class Wiring:
     """A graph and its subgraphs as one flow, in which the nodes of `kept` are never folded.
 
-    A node that holds subgraphs takes their results, and their parameters take its inputs.
+    A holder's inputs feed the parameters of its subgraphs, and their results feed the holder.
+    `hosts` maps each node to the shown node that stands for it.
     """
 
     def __init__(self, graph: Graph, ends: Ends, kept: Collection[Node] = ()) -> None:
         self._holders = {x: node for node in all_nodes(graph) for x in subgraphs(node)}
         self._kept = {x for node in kept for x in self._with_holders(node)}
         self._fed = set(ends.inputs.values())
-        self._same: dict[Tensor, Tensor] = {}  # what plumbing, or a captured tensor, hands on
-        # Of each needed node but plumbing, in an order that they could run in.
+        # This maps an output of plumbing, or a captured tensor, to its real source.
+        self._same: dict[Tensor, Tensor] = {}
+        # These are the operands of each needed node except plumbing, in topological order.
         self._operands: dict[Node, list[Tensor]] = {}
         self.needed: list[Node] = []
         self._add(graph, [*ends.outputs.values()], ends.targets, {})
         self.outputs = {name: self._source(x) for name, x in ends.outputs.items()}
         lasts = self._last_nodes(ends)
-        # The weights that each static node is computed from.
+        # This maps each static node to the weights that it is computed from.
         self._static: dict[Node, tuple[Tensor, ...]] = {}
         self._fold_static_nodes(lasts)
         shown = self._reached([*lasts, *self._kept, *filter(_must_be_seen, self._operands)])
@@ -52,18 +61,22 @@ class Wiring:
         self._measured = self._find_measured()
 
     def sources(self, node: Node) -> list[Tensor]:
-        """Return the inputs, and the outputs of shown nodes, that `node` takes."""
+        """Return the graph inputs and the outputs of shown nodes that feed `node`."""
         return self._data_of(node) + self._measured.get(node, [])
 
     def waits_for(self, node: Node) -> list[Node]:
-        """Return the control inputs that are shown. Those within a model order only its checks."""
+        """Return the control inputs to show. A model's own only order its checks, so are left
+        out.
+        """
         others = [*node.control_inputs, *(x for inner in subgraphs(node) for x in inner.targets)]
         others += [y for x in node.inputs if x.node.op == "Const" for y in x.node.control_inputs]
         own = [x for x in dict.fromkeys(others) if x._origin is None and x in self._operands]
         return [x for x in own if x not in self._static]
 
     def constants(self, node: Node) -> Iterator[tuple[str, Tensor]]:
-        """Yield the constants that are folded into `node`, each with the argument that it is."""
+        """Yield each constant that is folded into `node`, after the name of the argument that it
+        is.
+        """
         operands = self._operands[node]
         if is_shown_open(node) or node.op == "Placeholder":
             roles = ["from" if node.op == "Placeholder" else "result"] * len(operands)
@@ -95,6 +108,10 @@ class Wiring:
         targets: Sequence[Node],
         arguments: dict[Node, Tensor],
     ) -> None:
+        """Record the operands of the nodes that `results` and `targets` need.
+
+        `arguments` maps each parameter of a subgraph to the tensor that it starts from.
+        """
         kept = [node for node in self._kept if node.graph is graph]
         for node in nodes_needed_by(results, [*targets, *kept], self._fed):
             if node.outputs and all(x in self._fed for x in node.outputs):
@@ -112,7 +129,10 @@ class Wiring:
                     self._same[node.outputs[index]] = self._source(node.inputs[index])
 
     def _add_subgraphs(self, holder: Node) -> list[Tensor]:
-        """Return the holder's operands: the inputs that nothing within takes, and the results."""
+        """Add a holder's subgraphs, and return its operands.
+
+        Those are the inputs that no subgraph uses, and the subgraphs' results.
+        """
         passed_on, results = traits.passed_on(holder), []
         taken: set[Tensor] = set()
         for subgraph in subgraphs(holder):
@@ -140,7 +160,9 @@ class Wiring:
         return is_candidate and node.op in _PLUMBING
 
     def _last_nodes(self, ends: Ends) -> list[Node]:
-        """Return the nodes that make the outputs, and the user's own that nothing takes from."""
+        """Return the nodes that make the outputs, and the targets and user's nodes that feed
+        nothing.
+        """
         used = {x.node for node in self.needed for x in node.inputs}
         used.update(x.node for operands in self._operands.values() for x in operands)
         wanted = {*ends.targets, *(node for node in self._operands if node._origin is None)}
@@ -148,13 +170,13 @@ class Wiring:
         return [x.node for x in self.outputs.values() if x not in self._fed] + unused
 
     def _fold_static_nodes(self, lasts: list[Node]) -> None:
-        """Fold them, but for those without which a shown node would seem to come from nowhere."""
+        """Find the static nodes, except those that a shown node needs in order to have a source."""
         self._find_static()
         own = (x for x in self._operands if x._origin is None and x not in self._static)
         without_data = [x for x in own if x.op != "Placeholder" and not self._data_of(x)]
         if unfolded := self._static_behind([*lasts, *self._kept], without_data):
             self._kept |= unfolded
-            self._find_static()  # What is computed from those is no longer static either.
+            self._find_static()  # Nodes that are computed from those are no longer static either.
 
     def _find_static(self) -> None:
         self._static = {}
@@ -173,11 +195,14 @@ class Wiring:
                 weights = tuple(dict.fromkeys(x for y in operands for x in self._static[y.node]))
                 # An embedding of positions is a layer, though no data goes into it.
                 is_table = any(x.shape.rank == 2 for x in weights) and "Gather" in node.op
-                if not weights or rank_of(node, is_table) < Rank.PRODUCT:
+                if not weights or importance_of(node, is_table) < Importance.PRODUCT:
                     self._static[node] = weights
 
     def _static_behind(self, nodes: Iterable[Node], users: Iterable[Node]) -> set[Node]:
-        """Return the static ones of `nodes`, and what they and `users` come from but constants."""
+        """Return the static or kept `nodes`, and the static nodes that feed them or `users`.
+
+        Constants are not counted among the nodes that feed them.
+        """
         found = {x for x in nodes if x in self._static or x in self._kept}
         pending = [*found, *users]
         while pending:
@@ -188,6 +213,7 @@ class Wiring:
         return found
 
     def _reached(self, lasts: list[Node]) -> set[Node]:
+        """Return `lasts` and every node that they need. This empties the list `lasts`."""
         reached: set[Node] = set()
         while lasts:
             if (node := lasts.pop()) not in reached and node in self._operands:
@@ -199,7 +225,9 @@ class Wiring:
         return reached
 
     def _find_hosts(self) -> dict[Node, Node]:
-        """Return the shown node that stands for each: itself, or else its first consumer."""
+        """Map each node to the shown node that stands for it: itself, or else its first
+        consumer.
+        """
         shown = set(self.shown)
         hosts = {node: node for node in shown}
         for node in reversed(self.needed):
@@ -209,13 +237,13 @@ class Wiring:
             for subgraph in subgraphs(node):
                 before += subgraph.nodes if is_shown_open(node) else all_nodes(subgraph)
             hosts.update((x, host) for x in (*before, *node.control_inputs) if x not in shown)
-        for node in self.needed:  # What is left hands a result on to the outputs.
+        for node in self.needed:  # The remaining nodes only pass a result on to the outputs.
             if node not in hosts and node.inputs and node.inputs[0].node in hosts:
                 hosts[node] = hosts[node.inputs[0].node]
         return hosts
 
     def _find_measured(self) -> dict[Node, list[Tensor]]:
-        """Return the tensors that are used only for their shapes, by where those sizes go."""
+        """Map each shown node to the tensors whose shapes it reads, and that nothing else uses."""
         measured: dict[Node, list[Tensor]] = {}
         taken = {x.node for node in self.shown for x in self._operands[node]}
         taken.update(x.node for x in self.outputs.values())
@@ -236,13 +264,17 @@ def is_shown_open(node: Node) -> bool:
 
 
 def _may_be_static(node: Node) -> bool:
-    """The user's own nodes are folded only if they have no name, and move data or give sizes."""
+    """Return whether a node may be folded if it is static.
+
+    The user's own nodes are folded only if they have a default name, and move data or give sizes.
+    """
     if node._origin is not None or node.op == "Identity":
         return True
     gives_sizes = all(x._facts.value is not None and x.dtype.kind == "i" for x in node.outputs)
-    is_slight = gives_sizes or rank_of_word(node.op) is Rank.MOVE
-    return is_slight and w.is_named_after_op(node)
+    is_minor = gives_sizes or importance_of_op(node.op) is Importance.MOVE
+    return is_minor and w.is_named_after_op(node)
 
 
 def _must_be_seen(node: Node) -> bool:
+    """Return whether a node is shown even if no output reads it."""
     return node._origin is None or node._def.obstacle is not None or node._def.has_effects
