@@ -28,8 +28,9 @@ _INTERRUPTED = 130  # as a shell reports SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status. An expected error is printed without a
-    traceback.
+    """Run the command, and return its exit status.
+
+    An expected error is printed without a traceback.
     """
     from flowexec.cli import terminal
 

@@ -21,8 +21,9 @@ from flowexec.display.view import View
 
 
 def part_details(part: Part, view: View) -> list[str]:
-    """Return the lines that describe a part. The first is the name that `expand` and `around`
-    take.
+    """Return the lines that describe a part.
+
+    The first is the name that `expand` and `around` take.
     """
     leaf = part.children[-1] if part.kind == "holder" else part
     if leaf.children:

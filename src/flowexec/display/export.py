@@ -51,8 +51,9 @@ def to_dot(graph: Graph) -> str:
 
 
 def _label(*lines: str) -> str:
-    """Return a quoted DOT label. Graphviz reads backslashes and HTML entities even within
-    quotes.
+    """Return a quoted DOT label.
+
+    Graphviz reads backslashes and HTML entities even within quotes.
     """
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"' + "\\n".join(w.printable(line).translate(escapes) for line in lines) + '"'

@@ -53,9 +53,7 @@ def tensor_lines(
 
 
 def attr_lines(node: Node) -> list[str]:
-    """Return the attrs that a node's inputs and outputs do not imply, in the op's declared
-    order.
-    """
+    """Return the attrs that a node's inputs and outputs do not already imply."""
     implied = {attr for arg in node._def.inputs for attr in (arg.type_attr, arg.length_attr)}
     implied |= {"value", "dtype"} if node.op == "Const" else set()
     # A TensorFlow node's attrs come from a protobuf map, whose order varies between runs.

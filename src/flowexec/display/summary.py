@@ -143,8 +143,9 @@ class Summary:
 
 
 def _fits(opening: OpenGroups, holds_most: bool) -> bool:
-    """Return whether the rows are few enough. A group that holds most of the graph may double
-    them.
+    """Return whether the rows are few enough to show by default.
+
+    The limit doubles if the group that was just opened holds most of the graph.
     """
     return sum(1 for _ in opening.visible()) <= _MOST_BY_DEFAULT * (1 + holds_most)
 

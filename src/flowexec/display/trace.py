@@ -29,8 +29,9 @@ class Trace(Recorder):
         return [span for step in self.steps for span in step.spans]
 
     def summary(self) -> Table:
-        """Return a table of the nodes, costliest first. It is HTML in a notebook and text
-        elsewhere.
+        """Return a table of the nodes, costliest first.
+
+        It is HTML in a notebook and text elsewhere.
         """
         return trace_summary(self.steps)
 

@@ -13,8 +13,9 @@ _MICROSECONDS = 1e6
 
 
 def lanes(spans: Iterable[Span]) -> Iterator[tuple[Span, int]]:
-    """Yield each span with the lowest lane that is free at its start. `spans` are sorted by
-    start.
+    """Yield each span with the lowest lane that is free at its start.
+
+    `spans` are sorted by start.
     """
     busy: list[tuple[float, int]] = []
     free: list[int] = []
@@ -48,8 +49,9 @@ def trace_events(steps: Sequence[TracedStep]) -> list[dict[str, Any]]:
 
 
 def _track(span: Span) -> str:
-    """Return the name of a span's track. Spans that can wait share a track, whatever their
-    thread.
+    """Return the name of a span's track.
+
+    Spans that can wait share a track, whatever their thread.
     """
     return span.thread if span._slices is None else "waits"
 

@@ -63,8 +63,9 @@ def first_few(items: Sequence[str], most: int) -> list[str]:
 
 
 def aligned(rows: Iterable[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """Return a line for each row, with columns aligned. Those numbered in `right` are flush
-    right.
+    """Return a line for each row, with columns aligned.
+
+    Those numbered in `right` are flush right.
     """
     rows = list(rows)
     widths = [max(map(cells, column)) for column in zip(*rows, strict=True)]

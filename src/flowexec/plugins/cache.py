@@ -71,8 +71,9 @@ def _folder(*key: str) -> Path:
 
 
 def _scratch_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
-    """Return a temporary folder to build in. Only builds write, so a full cache may be
-    read-only.
+    """Return a temporary folder to build in.
+
+    Only a build writes to the cache, so a cache that already has its libraries may be read-only.
     """
     try:
         return tempfile.TemporaryDirectory(dir=folder)

@@ -145,9 +145,7 @@ def _disjoint_from(parts: list[Part], tops: list[Part]) -> list[Part]:
 
 
 def _is_drawn_alone(centre: Part) -> bool:
-    """Return whether a centre is a group, which is drawn by itself. A control-flow node is not
-    one.
-    """
+    """Return whether a centre is drawn by itself, as any group but a control-flow node is."""
     return bool(centre.children) and centre.kind != "holder"
 
 

@@ -94,8 +94,9 @@ class Explorer:
 
     @functools.cached_property
     def _packed_content(self) -> str:
-        """The page's data. It is compressed since notebooks store it, and base64 holds no
-        markup.
+        """The page's data.
+
+        It is compressed since notebooks store it, and base64 holds no markup.
         """
         with collector_paused():
             text = json.dumps(content_of(self._diagram), separators=(",", ":"), allow_nan=False)

@@ -75,8 +75,9 @@ class _Rows:
         self.places = [self._numbered(row) for row in rows]
 
     def sweep(self, step: int, rng: random.Random | None) -> None:
-        """Sort each row by the previous one, downward if `step` is 1. With `rng`, shuffle it
-        first.
+        """Sort each row by the previous one, downward if `step` is 1.
+
+        With `rng`, shuffle it first.
         """
         for row in range(len(self.places))[::step]:
             if rng is not None:

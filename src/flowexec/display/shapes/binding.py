@@ -63,8 +63,9 @@ class _Binder:
         self.known: dict[Tensor, Facts] = {}
 
     def infer(self, graph: Graph, is_sure_to_run: bool) -> None:
-        """Infer the nodes of a graph and its subgraphs. Errors count only if it
-        `is_sure_to_run`.
+        """Infer the nodes of a graph and its subgraphs.
+
+        Errors count only if it `is_sure_to_run`.
         """
         # What `ensure_shape` says of its result holds of its input too.
         pins = {x.inputs[0]: x.outputs[0].shape for x in graph.nodes if x.op == "EnsureShape"}

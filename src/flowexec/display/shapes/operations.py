@@ -1,5 +1,6 @@
-"""This module counts a node's arithmetic operations from its shapes. A multiply-add counts as
-two.
+"""This module counts a node's arithmetic operations from its shapes.
+
+A multiply-add counts as two.
 """
 
 from __future__ import annotations

@@ -151,8 +151,9 @@ class Probe:
         return slots
 
     def _groups(self, slots: list[Slot]) -> list[tuple[Slot, ...]]:
-        """Group the slots that are changed together. Each is alone unless the node has many
-        inputs.
+        """Group the slots that are changed together.
+
+        Each is alone unless the node has many inputs.
         """
         is_wide = len(self._node.inputs) > _MANY_INPUTS
         groups: dict[Hashable, list[Slot]] = defaultdict(list)

@@ -61,9 +61,7 @@ def shape_slots(tensor: Tensor) -> list[Slot]:
 
 
 def element_slots(tensor: Tensor) -> list[Slot]:
-    """Return a slot for each element, if the tensor is integers few enough for inference to
-    follow.
-    """
+    """Return a slot for each element of a small tensor of integers, and none for any other."""
     size = tensor.shape.size
     if tensor.dtype.kind != "i" or not isinstance(size, int) or size > MAX_FOLLOWED:
         return []

@@ -31,8 +31,9 @@ class Names:
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
-        """Every node by name, shown or not. If a subgraph reuses a name, the main graph's node
-        wins.
+        """Every node by name, shown or not.
+
+        If a subgraph reuses a name, the main graph's node wins.
         """
         return {x.name: x for x in all_nodes(self._tree.graph)} | self._tree.graph._by_name
 
@@ -98,8 +99,9 @@ class Names:
         return list(dict.fromkeys(found))
 
     def _holding(self, nodes: Iterable[Node]) -> list[Part]:
-        """Return the smallest part that contains the needed ones of `nodes`, in a list of 0 or
-        1.
+        """Return a list of the smallest part that contains all the needed `nodes`.
+
+        The list is empty if none of them is needed.
         """
         leaves = [self._tree.leaf_of[x] for x in nodes if x in self._tree.leaf_of]
         if not leaves:

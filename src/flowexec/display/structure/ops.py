@@ -55,8 +55,9 @@ def op_name_of(node: Node) -> str:
 
 
 def importance_of(node: Node, has_table: bool = False) -> Importance:
-    """Return a node's importance. A gather from a table of weights is an embedding, so a
-    product.
+    """Return a node's importance.
+
+    A gather from a table of weights is an embedding layer, so it counts as a product.
     """
     if node._def.module is not None or node._def.obstacle is not None:
         return Importance.CUSTOM

@@ -163,8 +163,9 @@ def in_given_order(parts: Sequence[Part]) -> list[Part]:
 
 
 def levels_of(parts: Sequence[Part]) -> dict[Part, int]:
-    """Return the row of each part in a drawing. A part with no inputs is just above its first
-    use.
+    """Return the row of each part in a drawing.
+
+    A part with no inputs is just above its first use.
     """
     sources = links_between(parts)
     depths = _depths(sources, _depth_first(sources, range(len(parts))))

@@ -26,8 +26,9 @@ class Repeat(NamedTuple):
 
 
 def find_repeats(parts: Sequence[Part]) -> list[Repeat]:
-    """Return non-overlapping repeats in order. Of two that overlap, the one that saves more
-    wins.
+    """Return non-overlapping repeats in order.
+
+    Of two that overlap, the one that saves more wins.
     """
     if len(parts) < 2 or len({without_numbers(x.label) for x in parts}) == len(parts):
         return []

@@ -15,8 +15,9 @@ from flowexec.graph.node import Node
 
 
 class Tree:
-    """The tree of the nodes that `ends` need. A node in `kept` gets a leaf even if it would be
-    folded.
+    """The tree of the nodes that `ends` need.
+
+    A node in `kept` gets a leaf even if it would be folded.
     """
 
     def __init__(self, graph: Graph, ends: Ends, kept: Collection[Node] = ()) -> None:

@@ -65,8 +65,9 @@ class Wiring:
         return self._data_of(node) + self._measured.get(node, [])
 
     def waits_for(self, node: Node) -> list[Node]:
-        """Return the control inputs to show. A model's own only order its checks, so are left
-        out.
+        """Return the control inputs of `node` that are shown.
+
+        Control inputs within a model only order its checks, so they are left out.
         """
         others = [*node.control_inputs, *(x for inner in subgraphs(node) for x in inner.targets)]
         others += [y for x in node.inputs if x.node.op == "Const" for y in x.node.control_inputs]
