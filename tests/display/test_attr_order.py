@@ -37,3 +37,11 @@ def attr_lines(graph):
 
 def test_a_tensorflow_nodes_attrs_are_listed_by_name():
     assert attr_lines(fx.import_graph_def(GRAPH)) == LINES
+
+
+def test_so_are_those_of_a_saved_graphs_node(tmp_path):
+    with fx.Graph() as graph:
+        x, filters = (fx.placeholder("float32", [1, n, n, 1]) for n in (4, 1))
+        fx.conv2d(x, filters, strides=2, padding="SAME", name="conv")
+    graph.save(tmp_path / "conv.pb")
+    assert attr_lines(fx.load(tmp_path / "conv.pb")) == LINES

@@ -56,7 +56,4 @@ def attr_lines(node: Node) -> list[str]:
     """Return the attrs that a node's inputs and outputs do not already imply."""
     implied = {attr for arg in node._def.inputs for attr in (arg.type_attr, arg.length_attr)}
     implied |= {"value", "dtype"} if node.op == "Const" else set()
-    # A TensorFlow node's attrs come from a protobuf map, whose order varies between runs.
-    is_from_tensorflow = node._origin is not None and not node._origin.op
-    attrs = sorted(node._attrs.items()) if is_from_tensorflow else node._attrs.items()
-    return [f"{k} = {w.attr_text(v)}" for k, v in attrs if k not in implied]
+    return [f"{k} = {w.attr_text(v)}" for k, v in node._attrs.items() if k not in implied]

@@ -82,7 +82,8 @@ class OpNodes:
         # list.
         implied = {x.type_attr for x in op.inputs if x.length_attr in (None, x.type_attr)}
         attrs, weights = {}, self._outline.weights
-        for key, proto in protos.items():
+        # The order of a protobuf map varies between runs, and drawings list attrs in this order.
+        for key, proto in sorted(protos.items()):
             if key not in op.attrs:
                 if not key.startswith("_"):
                     raise UnimplementedError(f"its attr {key!r} is not supported")

@@ -135,7 +135,7 @@ void TF_OpKernelContext_Failure(TF_OpKernelContext* ctx, TF_Status* status) {
 void TF_RunAsyncOpKernelDoneCallback(TF_AsyncOpKernelDoneCallback* done) {
   Call* call = call_of(done);
   if (call == NULL || call->token == 0 || !end_call(call, (uintptr_t)done)) {
-    fputs("flowexec: a native kernel called done twice, or after it threw; ignored\n", stderr);
+    fputs("flowexec: a C or C++ kernel called done twice, or after it threw; ignored\n", stderr);
     return;
   }
   freeze_outputs(call);

@@ -103,7 +103,7 @@ static void fail_current_work(TF_Code code, const char* message) {
     fail_call(latest, code, message);
   }
   if (latest || blamed) return;
-  fprintf(stderr, "flowexec: in a native op library: %s\n", message);
+  fprintf(stderr, "flowexec: in a library of C or C++ ops: %s\n", message);
   const bool is_late = guard && guard->ticket && guard->ticket == latest_ticket;
   for (uint32_t index = 0; is_helper() && !is_late && index < calls_made; ++index) {
     if (call_at(index)->ticket) fail_call(call_at(index), code, message);

@@ -22,7 +22,7 @@ struct TF_Tensor {
 static int64_t count_elements(TF_DataType dtype, const int64_t* dims, int rank, TF_Status* status) {
   int64_t count = 1, bytes = (int64_t)element_size(dtype);
   if (bytes == 0) {
-    refuse(status, TF_UNIMPLEMENTED, "a native tensor cannot hold %s", FX_DataTypeName(dtype));
+    refuse(status, TF_UNIMPLEMENTED, "a C or C++ tensor cannot hold %s", FX_DataTypeName(dtype));
     return -1;
   }
   if (rank < 0 || rank > FX_MAX_RANK || (rank && dims == NULL)) {
