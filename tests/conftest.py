@@ -29,12 +29,15 @@ def pytest_configure(config):
     # A fixture would come too late for what runs as tests are collected. Subprocesses inherit it.
     folder, patch = tempfile.TemporaryDirectory(prefix="flowexec-cache-"), pytest.MonkeyPatch()
     patch.setenv("FLOWEXEC_CACHE_DIR", folder.name)
+    # After loading and after each call, OpenBLAS's threads would spin for a tenth of a second.
+    patch.setenv("OPENBLAS_THREAD_TIMEOUT", "4")
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
 
 
-def pytest_collection_finish():
-    # Otherwise each full garbage collection would walk every test and every imported module.
+@pytest.fixture(scope="module", autouse=True)
+def short_garbage_collections():
+    # A full collection would walk all that earlier tests left, for long enough to upset a timeout.
     gc.collect()
     gc.freeze()
 

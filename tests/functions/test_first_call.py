@@ -86,7 +86,7 @@ async def test_a_caller_that_leaves_takes_the_planning_from_no_other(f, gate):
     first.cancel()
     with pytest.raises(asyncio.CancelledError):
         await first
-    for late in (f.run_async(3, timeout=0.01), in_thread(f, 3, timeout=0.01)):
+    for late in (f.run_async(3, timeout=0.2), in_thread(f, 3, timeout=0.2)):
         with pytest.raises(fx.DeadlineExceededError, match="being planned"):
             await late
     gate.opened.set()

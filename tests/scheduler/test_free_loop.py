@@ -96,7 +96,7 @@ async def test_a_slow_conversion_obeys_the_deadline(session, x, mode):
     y = x + 1
     session.run(y, {x: [1]})
     with pytest.raises(fx.DeadlineExceededError, match="feeds were being converted"):
-        await start_step(mode, session, y, {x: Table()}, timeout=0.02)
+        await start_step(mode, session, y, {x: Table()}, timeout=0.3)
     may_end.set()
 
 
@@ -117,7 +117,7 @@ async def test_planning_is_done_once_off_the_loop_and_obeys_the_deadline(session
     patient = [asyncio.ensure_future(session.run_async(node)) for _ in range(3)]
     await until(lambda: threads)
     with pytest.raises(fx.DeadlineExceededError, match="being planned"):
-        await start_step(mode, session, node, timeout=0.02)
+        await start_step(mode, session, node, timeout=0.3)
     may_end.set()
     assert await asyncio.gather(*patient) == [None] * 3
     assert threads == ["flowexec-planner"]
@@ -138,7 +138,7 @@ async def test_planners_that_no_one_waits_for_have_a_ceiling(graph):
     async with fx.Session(graph, threads=1) as session:
         for _ in range(4):
             with pytest.raises(fx.DeadlineExceededError):
-                await session.run_async(builder(), timeout=0.001)
+                await session.run_async(builder(), timeout=0.1)
         with pytest.raises(fx.ResourceExhaustedError, match="__init__ may be stuck"):
             await session.run_async(builder())
         may_end.set()
@@ -183,7 +183,7 @@ async def test_an_item_that_is_being_copied_times_out_or_drains_like_any_step(se
             return np.ones(MANY, np.float32)
 
     f = session.compile(fx.sum(x), [x])
-    stream = f.map_async([Table()], timeout=0.02 if ending == "timeout" else None)
+    stream = f.map_async([Table()], timeout=0.3 if ending == "timeout" else None)
     result = asyncio.ensure_future(anext(stream))
     if ending == "timeout":
         with pytest.raises(fx.DeadlineExceededError, match="being copied"):

@@ -40,7 +40,7 @@ async def test_a_step_that_gives_up_leaves_the_queue(graph, start):
         first = start(session, gate(one))
         await gate.started
         with pytest.raises(fx.DeadlineExceededError, match="before it could start"):
-            await start(session, never(one), timeout=0.01)
+            await start(session, never(one), timeout=0.3)
         cancelled = asyncio.ensure_future(session.run_async(never(one)))
         await queued(session, 1)
         cancelled.cancel()

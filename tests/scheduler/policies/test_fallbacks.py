@@ -58,7 +58,7 @@ def test_a_fallback_that_fails_fails_the_node(session, x):
 
 
 async def test_a_node_that_uses_up_its_budget_is_left_behind(session, x, waiting_style, mode):
-    op = Held(waiting_style, budget=0.1, fallback=negated, fallback_on=KeyError)
+    op = Held(waiting_style, budget=0.3, fallback=negated, fallback_on=KeyError)
     assert await start_step(mode, session, op(x), {x: [3]}) == -3
     (call,) = op.calls
     await call.told

@@ -29,7 +29,7 @@ async def test_ops_that_share_a_limit_wait_for_each_other(session, x, mode):
     await first.call(0)
     waiter = await begun(session, second(x), {x: [2]})
     with pytest.raises(fx.DeadlineExceededError, match="still running: 'late'"):
-        await start_step(mode, session, second(x, name="late"), {x: [3]}, timeout=0.02)
+        await start_step(mode, session, second(x, name="late"), {x: [3]}, timeout=0.3)
     assert not second.calls
     first.calls[0].finish()
     (await second.call(0)).finish()

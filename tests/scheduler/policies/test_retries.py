@@ -84,11 +84,11 @@ async def test_cancelling_a_step_ends_its_retries(session, x):
 
 
 async def test_an_attempt_that_times_out_is_told_and_retried(session, x, waiting_style, mode):
-    op = Held(waiting_style, timeout=0.2, retries=20, retry_on=ConnectionError)
+    op = Held(waiting_style, timeout=0.5, retries=20, retry_on=ConnectionError)
     user.set("ann")
     step = start_step(mode, session, op(x), {x: [1]}, timeout=LONG)
     first = await op.call(0)
-    assert first.deadline <= time.monotonic() + 0.2
+    assert first.deadline <= time.monotonic() + 0.5
     await first.told
     second = await op.call(1)
     first.fail(OSError("too late to matter"))
