@@ -132,7 +132,8 @@ def main() -> None:
         # The wheel is built from the source archive, so that is checked too.
         run(sys.executable, "-m", "build", "--outdir", scratch)
         (wheel,) = [f"{path}[{EXTRA}]" for path in Path(scratch).glob("*.whl")]
-        url = f"flowexec[{EXTRA}] @ git+{ROOT.as_uri()}"
+        # Older releases of pip refuse a named requirement whose URL has no host.
+        url = f"flowexec[{EXTRA}] @ git+{ROOT.as_uri().replace('://', '://localhost', 1)}"
         sources = {"the wheel": [wheel], "the git URL": [url]}
         cases = [(python, *source) for python in pythons for source in sources.items()]
         cases.append((pythons[0], "the lowest versions", [wheel, *lowest_versions()]))
