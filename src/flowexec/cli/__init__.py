@@ -5,9 +5,6 @@ Each subcommand is a module with a `run` function, and is imported only when it 
 `array_files` read the inputs, `result_files` writes the results, and `terminal` parses and prints.
 
 Feeds and results are never pickles, and a result never replaces a file that the command reads.
-
-This module imports even `terminal` only on use. Two threads can deadlock on the first import of a
-package that imports its own modules.
 """
 
 from __future__ import annotations
@@ -16,6 +13,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from flowexec.cli import terminal
 from flowexec.core.errors import OpError, suggestion
 
 _COMMANDS = {
@@ -32,8 +30,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     An expected error is printed without a traceback.
     """
-    from flowexec.cli import terminal
-
     try:
         try:
             _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -52,8 +48,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: list[str]) -> None:
     """Import the subcommand that the first word names, and run it on the other words."""
-    from flowexec.cli import terminal
-
     parser = terminal.Parser(prog="flowexec", epilog="Each command has its own --help.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
